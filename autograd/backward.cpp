@@ -1,0 +1,265 @@
+// The backward sweep. It keeps all its state to itself, so it is re-entrant and writes to no entry
+// except to drop a used rule or to fill a `grad`.
+
+#include <backtape/autograd/backward.h>
+#include <backtape/autograd/kernels/pool.h>
+#include <backtape/autograd/ops/arithmetic.h>
+#include <backtape/autograd/ops/factories.h>
+#include <backtape/autograd/ops/raw.h>
+#include <backtape/autograd/ops/reductions.h>
+#include <backtape/autograd/tape.h>
+
+#include <algorithm>
+#include <map>
+#include <set>
+
+namespace backtape {
+namespace detail {
+
+void make_recordable(std::span<Tensor> results, std::span<const Tensor* const> inputs) {
+  for (Tensor& result : results) {
+    const TensorImpl& impl = result.impl();
+    if (impl.references.load(std::memory_order_acquire) == 1 && !impl.edge.entry) continue;
+    const bool is_an_input = std::ranges::any_of(inputs, [&](const Tensor* input) {
+      return input->defined() && input->impl().storage.get() == impl.storage.get();
+    });
+    result = is_an_input ? copy_of(result) : result.detach();
+  }
+}
+
+namespace {
+
+/// One output of one entry, ordered so that the next to be swept comes first.
+struct Place {
+  std::uint64_t position;
+  Entry* entry;
+  std::uint32_t output;
+
+  Place(Entry* at, std::uint32_t index) : position(at->position), entry(at), output(index) {}
+  explicit Place(const Edge& edge) : Place(edge.entry.get(), edge.output) {}
+  bool operator<(const Place& other) const {
+    if (position != other.position) return position > other.position;
+    return entry != other.entry ? std::less<>()(entry, other.entry) : output < other.output;
+  }
+};
+
+using Gradients = std::map<Place, Tensor, std::less<>, pool::Allocator<std::pair<const Place, Tensor>>>;
+using Places = std::set<Place, std::less<>, pool::Allocator<Place>>;
+
+bool is_writable(const Tensor& gradient) { return gradient.is_sole_owner() && is_dense(gradient); }
+
+void add_into(const Tensor& total, const Tensor& term) {
+  map_into(total, {kernels::of(total.dtype()).binary[kernels::Binary::Add]}, total, term);
+}
+
+/// Addition hands one buffer to two inputs, so only a buffer that is ours alone is added to in place.
+void accumulate(Tensor& total, Tensor term) {
+  if (!total.defined()) {
+    total = std::move(term);
+  } else if (is_grad_enabled() || !(is_writable(total) || is_writable(term))) {
+    total = total + term;
+  } else {
+    if (!is_writable(total)) std::swap(total, term);
+    add_into(total, term);
+  }
+}
+
+class Sweep final : BackwardStep {
+ public:
+  Sweep(bool retain_graph, bool create_graph) : retain_graph_(retain_graph), mode_(create_graph) {}
+
+  void seed(const Tensor& output, const Tensor& upstream) {
+    require(needs_gradient(output), "the tensor does not require a gradient: no input did, or recording was off");
+    require(upstream.defined() || output.numel() == 1,
+            "a tensor of shape {} needs an upstream gradient, or a sum or mean first", output.shape());
+    require(!upstream.defined() || upstream.shape() == output.shape(),
+            "the upstream gradient has the shape {}, and the tensor {}",
+            upstream.defined() ? upstream.shape() : Shape(), output.shape());
+    roots_.push_back(output.impl().edge);
+    accumulate(pending_[Place(roots_.back())], upstream.defined() ? upstream.to(output.dtype()) : ones_like(output));
+  }
+
+  /// Collects these inputs' gradients instead of filling `grad`s, and skips entries that lead to none.
+  void restrict_to(const std::vector<Tensor>& inputs) {
+    restricted_ = true;
+    std::uint64_t lowest = UINT64_MAX;
+    for (const Tensor& input : inputs) {
+      lowest = std::min(lowest, wanted_.try_emplace(Place(input.impl().edge)).first->first.position);
+    }
+    Places reachable;
+    for (const Edge& root : roots_) reachable.emplace(root.entry.get(), 0);
+    for (const Place& place : reachable) {  // inputs sort after their users, so the loop meets them too
+      for (const Edge& edge : place.entry->inputs()) {
+        if (edge.entry && edge.entry->position > lowest) reachable.emplace(edge.entry.get(), 0);
+      }
+    }
+    for (auto place = reachable.rbegin(); place != reachable.rend(); ++place) {
+      if (std::ranges::any_of(place->entry->inputs(), [this](const Edge& edge) { return leads_on(edge); })) {
+        useful_.insert(*place);
+      }
+    }
+  }
+
+  void run() {
+    // Rules and hooks are code of their own, even if this sweep runs inside an op, a layer or a checkpoint.
+    const Override outside_op(context.op, nullptr);
+    const Override outside_layer(context.layer_caller, Location());
+    const Override outside_checkpoint(keeper, nullptr);
+    ++context.backward_count;
+    while (!pending_.empty()) {
+      entry_ = pending_.begin()->first.entry;
+      grads_.resize(entry_->outputs().size());
+      while (!pending_.empty() && pending_.begin()->first.entry == entry_) {
+        const Place place = pending_.begin()->first;
+        grads_[place.output] = std::move(pending_.begin()->second);
+        pending_.erase(pending_.begin());
+        finish(place, grads_[place.output]);
+      }
+      if (!entry_->is_leaf() && (!restricted_ || useful_.contains(Place(entry_, 0)))) run_rule();
+      grads_.clear();
+    }
+  }
+
+  const Tensor& gradient_of(const Tensor& input) { return wanted_.at(Place(input.impl().edge)); }
+
+ private:
+  bool leads_on(const Edge& edge) const {
+    if (!edge.entry) return false;
+    return !restricted_ || wanted_.contains(Place(edge)) || useful_.contains(Place(edge.entry.get(), 0));
+  }
+
+  /// Called once an output's gradient is complete.
+  void finish(const Place& place, Tensor& gradient) {
+    if (Watch* watch = entry_->outputs()[place.output].watch.get()) {
+      for (std::size_t i = 0; i < watch->hooks.size(); ++i) run_hook(*watch->hooks[i], gradient);
+      if (watch->keeps_grad && !restricted_) add_to_grad(watch->grad, gradient);
+    }
+    if (const auto found = wanted_.find(place); found != wanted_.end()) found->second = gradient;
+  }
+
+  static void run_hook(const Hook& registered, Tensor& gradient) {
+    if (!registered) return;
+    // The hook may change its gradient in place, or remove itself.
+    if (!is_grad_enabled() && !is_writable(gradient)) gradient = copy_of(gradient);
+    const Tensor replacement = Hook(registered)(gradient);
+    if (!replacement.defined()) return;
+    require(replacement.shape() == gradient.shape(), "a hook turned a gradient of shape {} into one of {}",
+            gradient.shape(), replacement.shape());
+    gradient = replacement.to(gradient.dtype());
+  }
+
+  void add_to_grad(Tensor& total, const Tensor& gradient) const {
+    if (!total.defined()) {
+      total = entry_->is_leaf() && is_writable(gradient) ? gradient.detach() : copy_of(gradient);
+      return;
+    }
+    if (!is_dense(total)) total = copy_of(total);
+    add_into(total, total.impl().storage.get() == gradient.impl().storage.get() ? copy_of(gradient) : gradient);
+    total.mark_changed();
+  }
+
+  void run_rule() {
+    const OpScope scope(entry_->name, entry_->where, true);
+    require(entry_->rule_type != nullptr,
+            "an earlier backward pass has freed this op's saved values; give that one {{.retain_graph = true}}");
+    const Override running(context.running_entry, entry_);
+    entry_->rule_type->run(entry_->rule(), *this);
+    if (!retain_graph_) entry_->drop_rule();
+  }
+
+  const Tensor& grad(std::size_t result) override {
+    require(result < grads_.size(), "the op has no result {}", result);
+    if (!grads_[result].defined()) {
+      grads_[result] = zeros(entry_->outputs()[result].shape, entry_->outputs()[result].dtype);
+    }
+    return grads_[result];
+  }
+
+  bool needs(std::size_t input) const override {
+    require(input < entry_->inputs().size(), "the op has no input {}", input);
+    return leads_on(entry_->inputs()[input]);
+  }
+
+  void give(std::size_t input, Tensor gradient) override {
+    if (!needs(input) || !gradient.defined()) return;
+    const Edge& edge = entry_->inputs()[input];
+    const Output& wanted = edge.entry->outputs()[edge.output];
+    if (gradient.shape() != wanted.shape) gradient = sum_to(gradient, wanted.shape);
+    if (gradient.dtype() != wanted.dtype) gradient = gradient.to(wanted.dtype);
+    if (context.observer != nullptr) notify_produced(gradient);
+    accumulate(pending_[Place(edge)], std::move(gradient));
+  }
+
+  bool retain_graph_;
+  GradModeGuard mode_;
+  pool::Vector<Edge> roots_;  // they keep every reachable entry alive
+  Gradients pending_;
+  Entry* entry_ = nullptr;
+  pool::Vector<Tensor> grads_;  // of entry_'s results
+
+  bool restricted_ = false;
+  Gradients wanted_;
+  Places useful_;
+};
+
+/// Names errors as an OpScope does, without counting the whole sweep as one op.
+void check_as(const char* name, Location where, const auto& checks) {
+  const Override unobserved(context.observer, nullptr);
+  const OpScope scope(name, where);
+  checks();
+}
+
+}  // namespace
+}  // namespace detail
+
+void Tensor::backward(BackwardOptions options, Location where) const { backward(Tensor(), options, where); }
+
+void Tensor::backward(const Tensor& upstream, BackwardOptions options, Location where) const {
+  detail::Sweep sweep(options.retain_graph, false);
+  detail::check_as("backward", where, [&] { sweep.seed(*this, upstream); });
+  sweep.run();
+}
+
+std::vector<Tensor> grad(const std::vector<Tensor>& outputs, const std::vector<Tensor>& inputs,
+                         const std::vector<Tensor>& upstream, GradOptions options, Location where) {
+  detail::Sweep sweep(options.retain_graph.value_or(options.create_graph), options.create_graph);
+  detail::check_as("grad", where, [&] {
+    require(upstream.empty() || upstream.size() == outputs.size(), "{} outputs have {} upstream gradients",
+            outputs.size(), upstream.size());
+    for (std::size_t i = 0; i < inputs.size(); ++i) {
+      require(inputs[i].requires_grad(), "input {} does not require a gradient", i);
+    }
+    for (std::size_t i = 0; i < outputs.size(); ++i) {
+      if (options.allow_unused && !detail::needs_gradient(outputs[i])) continue;
+      sweep.seed(outputs[i], upstream.empty() ? Tensor() : upstream[i]);
+    }
+  });
+  sweep.restrict_to(inputs);
+  sweep.run();
+
+  std::vector<Tensor> gradients;
+  detail::check_as("grad", where, [&] {
+    for (const Tensor& input : inputs) {
+      const Tensor& found = sweep.gradient_of(input);
+      require(found.defined() || options.allow_unused,
+              "the outputs do not depend on input {}; {{.allow_unused = true}} gives zeros for it", gradients.size());
+      // Two inputs can be handed one buffer, and the caller may change either gradient in place.
+      gradients.push_back(!found.defined() ? zeros_like(input) : detail::is_writable(found) ? found : found.clone());
+    }
+  });
+  return gradients;
+}
+
+std::vector<Tensor> grad(const Input& output, const std::vector<Tensor>& inputs, GradOptions options) {
+  return grad(std::vector<Tensor>(1, output), inputs, std::vector<Tensor>(), options, output.where);
+}
+
+std::vector<Tensor> grad(const Input& output, std::initializer_list<Tensor> inputs, GradOptions options) {
+  return grad(output, std::vector(inputs), options);
+}
+
+Tensor grad(const Input& output, const Tensor& input, GradOptions options) {
+  return grad(output, std::vector(1, input), options)[0];
+}
+
+}  // namespace backtape

@@ -1,0 +1,38 @@
+// Every element-wise function of one tensor, as BACKTAPE_UNARY(name, domain, kept, value, gradient).
+//
+//   domain    Real: integers become float32. Exact: integers stay integers.
+//             Tunable: as Real, and the function takes one more number, `p`.
+//   kept      What backward needs: the input `x` or the result `y`.
+//   value     The result, from x.
+//   gradient  The input's gradient, from the result's gradient `g` and the kept value.
+//
+// Both formulas are compiled on SIMD vectors, as one pass each. The gradient is also compiled on
+// tensors, which is what higher derivatives differentiate.
+
+// clang-format off
+BACKTAPE_UNARY(abs,        Exact,   x, abs(x),                               g * sign(x))
+BACKTAPE_UNARY(sign,       Exact,   y, sign(x),                              where(y == y, 0, g * y))
+BACKTAPE_UNARY(floor,      Exact,   y, floor(x),                             where(y == y, 0, g * y))
+BACKTAPE_UNARY(ceil,       Exact,   y, -floor(-x),                           where(y == y, 0, g * y))
+BACKTAPE_UNARY(relu,       Exact,   y, where(x < 0, 0, x),                   where(y <= 0, 0, g))
+BACKTAPE_UNARY(exp,        Real,    y, exp(x),                               g * y)
+BACKTAPE_UNARY(expm1,      Real,    x, expm1(x),                             g * exp(x))
+BACKTAPE_UNARY(log,        Real,    x, log(x),                               g / x)
+BACKTAPE_UNARY(log1p,      Real,    x, log1p(x),                             g / (1 + x))
+BACKTAPE_UNARY(sqrt,       Real,    y, sqrt(x),                              g / (2 * y))
+BACKTAPE_UNARY(rsqrt,      Real,    y, 1 / sqrt(x),                          -0.5 * g * y * y * y)
+BACKTAPE_UNARY(sin,        Real,    x, sin(x),                               g * cos(x))
+BACKTAPE_UNARY(cos,        Real,    x, cos(x),                               -g * sin(x))
+BACKTAPE_UNARY(tanh,       Real,    y, tanh(x),                              g * (1 - y * y))
+BACKTAPE_UNARY(erf,        Real,    x, erf(x),                               g * M_2_SQRTPI * exp(-x * x))
+BACKTAPE_UNARY(sigmoid,    Real,    y, sigmoid(x),                           g * y * (1 - y))
+BACKTAPE_UNARY(softplus,   Real,    x, where(x < 0, 0, x) + log1p(exp(-abs(x))), g * sigmoid(x))
+BACKTAPE_UNARY(silu,       Real,    x, x * sigmoid(x),                       g * silu_slope(x, sigmoid(x)))
+BACKTAPE_UNARY(gelu,       Real,    x, x * normal_cdf(x),                    g * (normal_cdf(x) + x * normal_pdf(x)))
+BACKTAPE_UNARY(gelu_tanh,  Real,    x, x * (0.5 + 0.5 * gelu_gate(x)),       g * gelu_tanh_slope(x, gelu_gate(x)))
+BACKTAPE_UNARY(leaky_relu, Tunable, x, where(x > 0, x, p * x),               where(x > 0, g, p * g))
+BACKTAPE_UNARY(elu,        Tunable, x, where(x > 0, x, p * expm1(where(x > 0, 0, x))),
+                                                                             where(x > 0, g, p * g * exp(where(x > 0, 0, x))))
+// clang-format on
+
+#undef BACKTAPE_UNARY

@@ -1,0 +1,94 @@
+#include <backtape/autograd/kernels/simd/pack.h>
+
+#include <cmath>
+
+namespace backtape::kernels::BACKTAPE_ISA {
+namespace {
+
+template <Reduction kReduction, class V>
+HWY_INLINE V combine(V a, V b) {
+  if constexpr (kReduction == Reduction::Min) return minimum(a, b);
+  if constexpr (kReduction == Reduction::Max) return maximum(a, b);
+  if constexpr (std::integral<V>) {
+    return static_cast<V>(static_cast<uint64_t>(a) + static_cast<uint64_t>(b));  // wraps around
+  } else {
+    return a + b;
+  }
+}
+
+template <Reduction kReduction, class T>
+HWY_INLINE T reduce_row(const T* row, int64_t count) {
+  using P = Pack<T>;
+  const P neutral = kReduction == Reduction::Sum ? P(0) : P::splat(row[0]);
+  P totals[4] = {neutral, neutral, neutral, neutral};
+  int64_t start = 0;
+  for (; start + 4 * P::kLanes <= count; start += 4 * P::kLanes) {
+    for (int i = 0; i < 4; ++i) totals[i] = combine<kReduction>(totals[i], P::load(row + start + i * P::kLanes));
+  }
+  P total = neutral;
+  if (start > 0) {
+    total = combine<kReduction>(combine<kReduction>(totals[0], totals[1]), combine<kReduction>(totals[2], totals[3]));
+  }
+  for_each_pack<T>(count - start, [&](int64_t i, int64_t lanes) {
+    total = combine<kReduction>(total, where(P::first(lanes), P::load(row + start + i, lanes), neutral));
+  });
+  if constexpr (kReduction == Reduction::Sum) return total.lane_sum().first_lane();
+  if (!(total == total).all()) return NAN;
+  return (kReduction == Reduction::Max ? total.lane_max() : -(-total).lane_max()).first_lane();
+}
+
+template <Reduction kReduction, class T>
+void reduce_each_row(int64_t rows, int64_t columns, const void* in, int64_t row_stride, void* out) {
+  for (int64_t r = 0; r < rows; ++r) {
+    const T* row = static_cast<const T*>(in) + r * row_stride;
+    if constexpr (std::floating_point<T>) {
+      static_cast<T*>(out)[r] = reduce_row<kReduction>(row, columns);
+    } else {
+      T total = row[0];
+      for (int64_t i = 1; i < columns; ++i) total = combine<kReduction>(total, row[i]);
+      static_cast<T*>(out)[r] = total;
+    }
+  }
+}
+
+template <Reduction kReduction, class T>
+void reduce_each_column(int64_t rows, int64_t columns, const void* in, int64_t row_stride, void* out) {
+  const T* const values = static_cast<const T*>(in);
+  T* const totals = static_cast<T*>(out);
+  // Eight rows a pass: few enough streams for the prefetcher, and few loads and stores of the totals.
+  for (int64_t first = 0; first < rows; first += 8) {
+    const T* const band = values + first * row_stride;
+    const int64_t height = smaller(8, rows - first);
+    const auto reduce_band = [&](auto load) {
+      auto total = load(band);
+      for (int64_t r = 1; r < height; ++r) total = combine<kReduction>(total, load(band + r * row_stride));
+      return first == 0 ? total : combine<kReduction>(load(totals), total);
+    };
+    if constexpr (std::floating_point<T>) {
+      for_each_pack<T>(columns, [&](int64_t i, int64_t lanes) {
+        reduce_band([&](const T* row) { return Pack<T>::load(row + i, lanes); }).store(totals + i, lanes);
+      });
+    } else {
+      for (int64_t i = 0; i < columns; ++i) totals[i] = reduce_band([&](const T* row) { return row[i]; });
+    }
+  }
+}
+
+template <class T, Reduction... kReductions>
+void add_for(Kernels& kernels) {
+  ((kernels.reduce_each_row[kReductions] = reduce_each_row<kReductions, T>), ...);
+  ((kernels.reduce_each_column[kReductions] = reduce_each_column<kReductions, T>), ...);
+}
+
+}  // namespace
+
+void add_reductions(Table& table) {
+  using enum Reduction;
+  add_for<uint8_t, Min, Max>(table.of[kBool]);
+  add_for<uint8_t, Min, Max>(table.of[kUInt8]);
+  add_for<int64_t, Sum, Min, Max>(table.of[kInt64]);
+  add_for<float, Sum, Min, Max>(table.of[kFloat32]);
+  add_for<double, Sum, Min, Max>(table.of[kFloat64]);
+}
+
+}  // namespace backtape::kernels::BACKTAPE_ISA

@@ -1,0 +1,109 @@
+#pragma once
+
+// The function table behind which all code for a particular instruction set sits. Every kernel runs
+// on the calling thread, and counts sizes and strides in elements.
+
+#include <backtape/autograd/dtype.h>
+
+namespace backtape::kernels {
+
+enum class Unary : std::uint8_t {
+#define BACKTAPE_UNARY(name, ...) name,
+#include <backtape/autograd/kernels/formulas.inc>
+  Count
+};
+
+enum class Binary : std::uint8_t { Add, Sub, Mul, Div, Pow, Minimum, Maximum, Eq, Ne, Lt, Le, Count };
+enum class Reduction : std::uint8_t { Sum, Min, Max, Count };
+
+/// out[i] = f(in[0][i], in[1][i], ...) over contiguous arrays; `out` may be one of the inputs.
+using MapKernel = void (*)(int64_t count, void* out, const void* const* in, double parameter);
+
+/// A strided 2-D block of memory.
+struct Block {
+  void* data = nullptr;
+  int64_t row_stride = 0;
+  int64_t column_stride = 1;
+};
+
+/// c[m, n] = a[m, k] b[k, n] + bias[n].
+struct Product {
+  int64_t m = 0;
+  int64_t n = 0;
+  int64_t k = 0;
+  Block a{};
+  Block b{};
+  Block c{};  // its column stride is 1
+  const void* bias = nullptr;
+  /// If set, a[i, j] lies at a.data + row_offsets[i] + column_offsets[j]: a convolution's windows, unbuilt.
+  const int64_t* row_offsets = nullptr;
+  const int64_t* column_offsets = nullptr;
+};
+
+/// One optimizer step on `count` weights. Each kernel reads the settings that it has.
+struct Update {
+  void* weights = nullptr;
+  const void* gradient = nullptr;
+  void* first_moment = nullptr;   // null without momentum
+  void* second_moment = nullptr;  // null for SGD
+  double lr = 0;
+  double weight_decay = 0;  // added to the gradient
+  double shrink = 1;        // multiplies the weights: decoupled decay
+  double beta1 = 0;
+  double beta2 = 0;
+  double eps = 0;
+  double gradient_share = 1;  // of the new gradient in the first moment
+  double second_scale = 1;    // bias correction of the second moment's root
+  bool nesterov = false;
+};
+enum class UpdateRule : std::uint8_t { Sgd, RmsProp, Adam, Count };
+
+/// An array indexed by an enumeration.
+template <class Key, class Value, int kCount = static_cast<int>(Key::Count)>
+struct By {
+  Value values[kCount] = {};
+  [[gnu::always_inline]] Value& operator[](Key key) { return values[static_cast<int>(key)]; }
+  [[gnu::always_inline]] const Value& operator[](Key key) const { return values[static_cast<int>(key)]; }
+};
+
+/// The kernels for one element type; those that make no sense for it are null.
+struct Kernels {
+  By<Unary, MapKernel> unary;
+  By<Unary, MapKernel> unary_gradient;  // of (g, kept)
+  By<Binary, MapKernel> binary;
+  By<DType, MapKernel, kDTypeCount> cast_to;
+  By<DType, MapKernel, kDTypeCount> scale_to;  // a cast to a float type, times the parameter
+  MapKernel where = nullptr;                   // of (bool, a, b)
+  void (*copy)(int64_t rows, int64_t columns, Block to, Block from) = nullptr;
+
+  /// Reduce a [rows, columns] block with adjacent columns to one value a row, or one a column.
+  using Reduce = void (*)(int64_t rows, int64_t columns, const void* in, int64_t row_stride, void* out);
+  By<Reduction, Reduce> reduce_each_row;
+  By<Reduction, Reduce> reduce_each_column;
+
+  void (*multiply)(const Product& product) = nullptr;
+
+  /// Over contiguous rows; `out` may be an input. The gradients take the forward result.
+  void (*softmax)(int64_t rows, int64_t columns, const void* in, void* out, bool log) = nullptr;
+  void (*softmax_gradient)(int64_t rows, int64_t columns, const void* grad, const void* result, void* out,
+                           bool log) = nullptr;
+
+  By<UpdateRule, void (*)(const Update& update, int64_t begin, int64_t end)> update;
+};
+
+struct Table {
+  const char* instruction_set = nullptr;
+  By<DType, Kernels, kDTypeCount> of;
+};
+
+/// The best table that this processor can run.
+Table choose_table();
+
+inline const Table& table() {
+  static const Table chosen = choose_table();
+  return chosen;
+}
+
+inline const Kernels& of(DType type) { return table().of[type]; }
+
+}  // namespace backtape::kernels

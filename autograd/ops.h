@@ -1,0 +1,19 @@
+#pragma once
+
+// Every op, and `record` for writing more.
+
+#include <backtape/autograd/ops/arithmetic.h>
+#include <backtape/autograd/ops/factories.h>
+#include <backtape/autograd/ops/gather.h>
+#include <backtape/autograd/ops/indexing.h>
+#include <backtape/autograd/ops/inplace.h>
+#include <backtape/autograd/ops/joining.h>
+#include <backtape/autograd/ops/logic.h>
+#include <backtape/autograd/ops/matmul.h>
+#include <backtape/autograd/ops/random.h>
+#include <backtape/autograd/ops/ranking.h>
+#include <backtape/autograd/ops/reductions.h>
+#include <backtape/autograd/ops/softmax.h>
+#include <backtape/autograd/ops/unary.h>
+#include <backtape/autograd/ops/views.h>
+#include <backtape/autograd/tape.h>

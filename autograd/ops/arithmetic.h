@@ -1,0 +1,34 @@
+#pragma once
+
+// Element-wise ops on two operands, each a tensor or a number, with NumPy's broadcasting and PyTorch's
+// type promotion.
+
+#include <backtape/autograd/tensor.h>
+
+#include <optional>
+
+namespace backtape {
+
+Tensor add(const Operand& a, const Operand& b);
+Tensor sub(const Operand& a, const Operand& b);
+Tensor mul(const Operand& a, const Operand& b);
+/// True division: integers give float32.
+Tensor div(const Operand& a, const Operand& b);
+Tensor pow(const Operand& base, const Operand& exponent);
+Tensor neg(const Input& x);
+Tensor square(const Input& x);
+
+/// NaN wins, and a tie splits the gradient evenly.
+Tensor minimum(const Operand& a, const Operand& b);
+Tensor maximum(const Operand& a, const Operand& b);
+
+/// Limits x to [low, high]; either bound may be `{}`. The gradient passes at the bounds.
+Tensor clamp(const Input& x, std::optional<Scalar> low, std::optional<Scalar> high = {});
+
+inline Tensor operator+(const Operand& a, const Operand& b) { return add(a, b); }
+inline Tensor operator-(const Operand& a, const Operand& b) { return sub(a, b); }
+inline Tensor operator*(const Operand& a, const Operand& b) { return mul(a, b); }
+inline Tensor operator/(const Operand& a, const Operand& b) { return div(a, b); }
+inline Tensor operator-(const Input& x) { return neg(x); }
+
+}  // namespace backtape

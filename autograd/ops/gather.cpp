@@ -1,0 +1,217 @@
+#include <backtape/autograd/ops.h>
+#include <backtape/autograd/ops/raw.h>
+
+#include <algorithm>
+#include <cstring>
+
+namespace backtape {
+namespace {
+
+using detail::AroundAxis;
+using detail::data;
+
+Tensor select_slices(const Tensor& x, int64_t axis, const Tensor& indices) {
+  const Tensor source = detail::row_major(x);
+  const AroundAxis around(x.shape(), axis);
+  const int64_t count = indices.numel();
+  const int64_t* const index = data<int64_t>(indices);
+  Tensor result = detail::allocate(x.shape().with(axis, count), x.dtype());
+  with_type(x.dtype(), [&]<class T>() {
+    const int64_t slices = result.numel() == 0 ? 0 : around.outer * count;
+    kernels::parallel_for(slices, slices * 4 + result.nbytes() / 16, [&](int64_t begin, int64_t end) {
+      const T* plane = data<T>(source) + begin / count * around.length * around.inner;
+      T* to = data<T>(result) + begin * around.inner;
+      for (int64_t left = end - begin, i = begin % count; left > 0; --left, to += around.inner) {
+        if (around.inner == 1) {
+          *to = plane[index[i]];
+        } else {
+          std::memcpy(to, plane + index[i] * around.inner, around.inner * sizeof(T));
+        }
+        if (++i == count) i = 0, plane += around.length * around.inner;
+      }
+    });
+  });
+  return result;
+}
+
+/// Each thread owns some of the target's slices and walks all the indices, so sums keep their order.
+void add_slices(const Tensor& target, int64_t axis, const Tensor& indices, const Tensor& source) {
+  const Tensor terms = detail::row_major(source);
+  const AroundAxis around(target.shape(), axis);
+  const int64_t count = indices.numel();
+  const int64_t* const index = data<int64_t>(indices);
+  const kernels::MapKernel add = kernels::of(target.dtype()).binary[kernels::Binary::Add];
+  with_type(target.dtype(), [&]<class T>() {
+    kernels::parallel_for(around.outer * around.length, source.numel() / 2, [&](int64_t begin, int64_t end) {
+      for (int64_t plane = begin / around.length; plane * around.length < end; ++plane) {
+        for (int64_t i = 0; i < count; ++i) {
+          const int64_t slot = plane * around.length + index[i];
+          if (slot < begin || slot >= end) continue;
+          T* const to = data<T>(target) + slot * around.inner;
+          const T* const from = data<T>(terms) + (plane * count + i) * around.inner;
+          if (around.inner == 1) {
+            *to = static_cast<T>(*to + *from);
+          } else {
+            add(around.inner, to, std::array<const void*, 2>{to, from}.data(), 0);
+          }
+        }
+      }
+    });
+  });
+}
+
+/// Calls `visit(place in the indexed array, place in the index)` for each index; both are row-major.
+void for_each_index(const Tensor& indices, int64_t axis, int64_t length, const auto& visit) {
+  const AroundAxis around(indices.shape(), axis);
+  const int64_t* const index = data<int64_t>(indices);
+  kernels::parallel_for(around.outer * around.inner, 3 * indices.numel(), [&](int64_t begin, int64_t end) {
+    for (int64_t plane = begin / around.inner; plane * around.inner < end; ++plane) {
+      const int64_t first = std::max<int64_t>(begin - plane * around.inner, 0);
+      const int64_t last = std::min(end - plane * around.inner, around.inner);
+      for (int64_t row = plane * around.length; row < (plane + 1) * around.length; ++row) {
+        for (int64_t j = first; j < last; ++j) {
+          const int64_t at = row * around.inner + j;
+          visit((plane * length + index[at]) * around.inner + j, at);
+        }
+      }
+    }
+  });
+}
+
+/// The corner of x that an index covers along all axes but one.
+Tensor corner(const Tensor& x, const Tensor& index, int64_t except) {
+  require(index.dim() == x.dim(), "an index of shape {} does not fit {}", index.shape(), x.shape());
+  Tensor part = x;
+  for (int64_t axis = 0; axis < x.dim(); ++axis) {
+    if (axis == except || index.shape()[axis] == x.shape()[axis]) continue;
+    require(index.shape()[axis] < x.shape()[axis], "an index of shape {} does not fit {}", index.shape(), x.shape());
+    part = slice(part, axis, 0, index.shape()[axis]);
+  }
+  return part;
+}
+
+
+Tensor row_major_copy(const Tensor& x) {
+  Tensor copy = detail::allocate(x.shape(), x.dtype());
+  detail::copy_into(copy, x);
+  return copy;
+}
+
+/// Zeros that take no memory until they are copied.
+Tensor lazy_zeros(const Shape& shape, DType type) { return zeros({}, type).expand(shape); }
+
+void require_same_type(const Tensor& x, const Tensor& source) {
+  require(x.dtype() == source.dtype(), "cannot add {} {} into {} {}", source.dtype(), source.shape(), x.dtype(), x.shape());
+}
+
+}  // namespace
+
+Tensor detail::checked_indices(const Tensor& index, int64_t size, const char* noun) {
+  require(index.dtype() == kInt64 || index.dtype() == kUInt8, "each {} must be an integer, and the {} tensor is {}",
+          noun, index.shape(), index.dtype());
+  Tensor indices = row_major(index.to(kInt64));
+  for (const int64_t value : indices.span<int64_t>()) {
+    require(value >= 0 && value < size, "{} {} is out of range: it must be at least 0 and below {}", noun, value, size);
+  }
+  return indices;
+}
+
+Tensor index_select(const Input& x, int64_t axis, const Tensor& index) {
+  const OpScope scope("index_select", x.where);
+  axis = detail::wrap_axis(axis, x.shape());
+  require(index.dim() <= 1, "the index into {} must have one axis, and has the shape {}", x.shape(), index.shape());
+  const Tensor indices = detail::checked_indices(index, x.shape()[axis]);
+  return record("index_select", select_slices(x, axis, indices),
+                wrt(x, [axis, shape = x.shape(), index = save(indices)](const Tensor& grad) {
+                  return index_add(lazy_zeros(shape, grad.dtype()), axis, *index, grad);
+                }));
+}
+
+Tensor index_add(const Input& x, int64_t axis, const Tensor& index, const Tensor& source) {
+  const OpScope scope("index_add", x.where);
+  axis = detail::wrap_axis(axis, x.shape());
+  require(index.dim() <= 1 && source.shape() == x.shape().with(axis, index.numel()),
+          "a source of shape {} and an index of {} do not fit axis {} of {}", source.shape(), index.shape(), axis, x.shape());
+  require_same_type(x, source);
+  const Tensor indices = detail::checked_indices(index, x.shape()[axis]);
+  Tensor result = row_major_copy(x);
+  add_slices(result, axis, indices, source);
+  return record("index_add", std::move(result), wrt(x, detail::unchanged),
+                wrt(source, [axis, index = save(indices)](const Tensor& grad) { return index_select(grad, axis, *index); }));
+}
+
+Tensor gather(const Input& x, int64_t axis, const Tensor& index) {
+  const OpScope scope("gather", x.where);
+  axis = detail::wrap_axis(axis, x.shape());
+  const Tensor part = corner(x, index, axis);
+  const Tensor source = detail::row_major(part);
+  const Tensor indices = detail::checked_indices(index, x.shape()[axis]);
+  Tensor result = detail::allocate(index.shape(), x.dtype());
+  with_type(x.dtype(), [&]<class T>() {
+    for_each_index(indices, axis, x.shape()[axis],
+                   [from = data<T>(source), to = data<T>(result)](int64_t place, int64_t at) { to[at] = from[place]; });
+  });
+  return record("gather", std::move(result), wrt(part, [axis, shape = part.shape(), index = save(indices)](const Tensor& grad) {
+                  return scatter_add(lazy_zeros(shape, grad.dtype()), axis, *index, grad);
+                }));
+}
+
+Tensor scatter_add(const Input& x, int64_t axis, const Tensor& index, const Tensor& source) {
+  const OpScope scope("scatter_add", x.where);
+  axis = detail::wrap_axis(axis, x.shape());
+  require_same_type(x, source);
+  if (const Tensor part = corner(x, index, axis); part.shape() != x.shape()) {
+    Tensor whole = x.clone();
+    corner(whole, index, axis).copy_(scatter_add(part, axis, index, source));
+    return whole;
+  }
+  const Tensor used = corner(source, index, -1);
+  const Tensor terms = detail::row_major(used);
+  const Tensor indices = detail::checked_indices(index, x.shape()[axis]);
+  Tensor result = row_major_copy(x);
+  with_type(x.dtype(), [&]<class T>() {
+    for_each_index(indices, axis, x.shape()[axis], [from = data<T>(terms), to = data<T>(result)](int64_t place, int64_t at) {
+      to[place] = static_cast<T>(to[place] + from[at]);
+    });
+  });
+  return record("scatter_add", std::move(result), wrt(x, detail::unchanged),
+                wrt(used, [axis, index = save(indices)](const Tensor& grad) { return gather(grad, axis, *index); }));
+}
+
+Tensor one_hot(const Input& labels, int64_t classes) {
+  const OpScope scope("one_hot", labels.where);
+  if (classes < 0) classes = amax(labels).item<int64_t>() + 1;
+  const Tensor indices = detail::checked_indices(labels, classes, "label");
+  Tensor result = zeros(labels.shape().inserted(labels.dim(), classes), kInt64);
+  for (int64_t i = 0; i < indices.numel(); ++i) data<int64_t>(result)[i * classes + data<int64_t>(indices)[i]] = 1;
+  return result;
+}
+
+Tensor nonzero(const Input& x) {
+  const OpScope scope("nonzero", x.where);
+  const Tensor mask = detail::row_major(x.to(kBool));
+  const std::span<const bool> flags = mask.span<bool>();
+  const int64_t count = std::ranges::count(flags, true);
+  // One spare place lets the loop write before it knows whether to keep, which spares a branch.
+  const Tensor places = detail::allocate({count + 1}, kInt64);
+  int64_t* next = data<int64_t>(places);
+  for (int64_t i = 0; i < mask.numel(); next += static_cast<int>(flags[i++])) *next = i;
+  if (x.dim() == 1) return detail::alias(places, {count, 1}, {1, 1});
+  Tensor result = detail::allocate({count, x.dim()}, kInt64);
+  for (int64_t i = 0; i < count; ++i) {
+    int64_t rest = data<int64_t>(places)[i];
+    for (int64_t axis = x.dim() - 1; axis >= 0; rest /= x.shape()[axis--]) {
+      data<int64_t>(result)[i * x.dim() + axis] = rest % x.shape()[axis];
+    }
+  }
+  return result;
+}
+
+Tensor masked_select(const Input& x, const Tensor& mask) {
+  const OpScope scope("masked_select", x.where);
+  require(mask.dtype() == kBool, "the mask must be bool, and is {} {}", mask.dtype(), mask.shape());
+  const Shape shape = broadcast_shapes(x.shape(), mask.shape());
+  return index_select(x.expand(shape).flatten(), 0, nonzero(mask.expand(shape).flatten()).flatten());
+}
+
+}  // namespace backtape

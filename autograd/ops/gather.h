@@ -1,0 +1,33 @@
+#pragma once
+
+// Ops that read or add at the places that an int64 tensor names. An index out of range is an error, and
+// repeated indices add up.
+
+#include <backtape/autograd/tensor.h>
+
+namespace backtape {
+
+/// The slices of x at a 1-D `index` along an axis.
+Tensor index_select(const Input& x, int64_t axis, const Tensor& index);
+/// x, with the slices of `source` added at a 1-D `index` along an axis.
+Tensor index_add(const Input& x, int64_t axis, const Tensor& index, const Tensor& source);
+
+/// For axis 1 of a matrix: result[i][j] = x[i][index[i][j]].
+Tensor gather(const Input& x, int64_t axis, const Tensor& index);
+/// For axis 1 of a matrix: a copy of x in which [i][index[i][j]] gains source[i][j].
+Tensor scatter_add(const Input& x, int64_t axis, const Tensor& index, const Tensor& source);
+
+/// int64 rows with a 1 at each label. By default there are as many classes as the largest label needs.
+Tensor one_hot(const Input& labels, int64_t classes = -1);
+
+/// The places of the elements that are not 0, as rows of coordinates.
+Tensor nonzero(const Input& x);
+/// The elements where the bool `mask` holds, as a vector.
+Tensor masked_select(const Input& x, const Tensor& mask);
+
+namespace detail {
+/// The indices as contiguous int64, once each is known to lie in [0, size).
+Tensor checked_indices(const Tensor& index, int64_t size, const char* noun = "index");
+}
+
+}  // namespace backtape

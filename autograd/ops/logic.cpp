@@ -1,0 +1,86 @@
+#include <backtape/autograd/ops.h>
+#include <backtape/autograd/ops/promotion.h>
+#include <backtape/autograd/ops/raw.h>
+
+#include <cmath>
+
+namespace backtape {
+namespace {
+
+using kernels::Binary;
+
+Tensor compare(const char* name, Binary op, const Operand& a, const Operand& b, bool swapped = false) {
+  const OpScope scope(name, a.where);
+  const NoGradGuard no_grad;
+  DType type = detail::result_type(a, b);
+  const auto beyond_a_byte = [](const Operand& x) {
+    return x.tensor != nullptr ? x.tensor->dtype() == kInt64 : x.number.real() < 0 || x.number.real() > 255;
+  };
+  if (type == kUInt8 && (beyond_a_byte(a) || beyond_a_byte(b))) type = kInt64;
+  const detail::Promoted left(swapped ? b : a, type);
+  const detail::Promoted right(swapped ? a : b, type);
+  return detail::map(kBool, {kernels::of(type).binary[op]}, *left, *right);
+}
+
+Tensor combine(const char* name, Binary op, const Input& a, const Tensor& b) {
+  const OpScope scope(name, a.where);
+  return detail::map(kBool, {kernels::of(kBool).binary[op]}, a.to(kBool), b.to(kBool));
+}
+
+}  // namespace
+
+Tensor eq(const Operand& a, const Operand& b) { return compare("eq", Binary::Eq, a, b); }
+Tensor ne(const Operand& a, const Operand& b) { return compare("ne", Binary::Ne, a, b); }
+Tensor lt(const Operand& a, const Operand& b) { return compare("lt", Binary::Lt, a, b); }
+Tensor le(const Operand& a, const Operand& b) { return compare("le", Binary::Le, a, b); }
+Tensor gt(const Operand& a, const Operand& b) { return compare("gt", Binary::Lt, a, b, true); }
+Tensor ge(const Operand& a, const Operand& b) { return compare("ge", Binary::Le, a, b, true); }
+
+Tensor logical_and(const Input& a, const Tensor& b) { return combine("logical_and", Binary::Minimum, a, b); }
+Tensor logical_or(const Input& a, const Tensor& b) { return combine("logical_or", Binary::Maximum, a, b); }
+Tensor logical_xor(const Input& a, const Tensor& b) { return combine("logical_xor", Binary::Ne, a, b); }
+Tensor logical_not(const Input& x) { return compare("logical_not", Binary::Eq, x, false); }
+
+Tensor isnan(const Input& x) { return compare("isnan", Binary::Ne, x, x); }
+
+Tensor isinf(const Input& x) {
+  const OpScope scope("isinf", x.where);
+  return abs(x.detach()) == INFINITY;
+}
+
+Tensor isfinite(const Input& x) {
+  const OpScope scope("isfinite", x.where);
+  return abs(x.detach()) < INFINITY;
+}
+
+Tensor where(const Input& condition, const Operand& a, const Operand& b) {
+  const OpScope scope("where", condition.where);
+  require(condition.dtype() == kBool, "the condition must be bool, and is {} {}", condition.dtype(), condition.shape());
+  const DType type = detail::result_type(a, b);
+  const detail::Promoted yes(a, type);
+  const detail::Promoted no(b, type);
+  const Saved chosen = save(condition);
+  return record("where", detail::map(type, {kernels::of(type).where}, condition, *yes, *no),
+                wrt(*yes, [chosen](const Tensor& grad) { return where(*chosen, grad, 0); }),
+                wrt(*no, [chosen](const Tensor& grad) { return where(*chosen, 0, grad); }));
+}
+
+Tensor masked_fill(const Input& x, const Tensor& mask, Scalar value) {
+  const OpScope scope("masked_fill", x.where);
+  return where(mask.expand(x.shape()), full({}, value, x.dtype()), x);
+}
+
+bool equal(const Input& a, const Tensor& b) {
+  const OpScope scope("equal", a.where);
+  return a.shape() == b.shape() && all(a == b).item<bool>();
+}
+
+bool allclose(const Input& a, const Tensor& b, double rtol, double atol) {
+  const OpScope scope("allclose", a.where);
+  const detail::Override unobserved(detail::context.observer, nullptr);
+  const Tensor x = a.detach().to(kFloat64);
+  const Tensor y = b.detach().to(kFloat64);
+  return all(x == y || (isfinite(y) && abs(x - y) <= atol + rtol * abs(y))).item<bool>();
+}
+
+}  // namespace backtape

@@ -1,0 +1,109 @@
+#include <backtape/autograd/kernels/product.h>
+#include <backtape/autograd/ops.h>
+#include <backtape/autograd/ops/raw.h>
+
+namespace backtape {
+namespace {
+
+using detail::data;
+
+kernels::Block matrix_of(const Tensor& x) { return {data(x), x.strides()[x.dim() - 2], x.strides().back()}; }
+
+/// The product of two batches of matrices.
+Tensor product(const Tensor& a, const Tensor& b) {
+  const Shape batch = broadcast_shapes(a.shape().part(0, a.dim() - 2), b.shape().part(0, b.dim() - 2));
+  const DType type = a.dtype();
+  kernels::Product each{.m = a.size(-2), .n = b.size(-1), .k = a.size(-1), .a = matrix_of(a), .b = matrix_of(b)};
+  Tensor result = detail::allocate(batch.inserted(batch.size(), each.m).inserted(batch.size() + 1, each.n), type);
+  each.c = matrix_of(result);
+  const auto batch_strides = [&](const Tensor& x) {
+    return detail::broadcast_strides(x.shape().part(0, x.dim() - 2), x.strides().part(0, x.dim() - 2), batch);
+  };
+  const Shape a_strides = batch_strides(a);
+  const Shape b_strides = batch_strides(b);
+  const int64_t count = result.numel() == 0 ? 0 : batch.numel();
+  const int64_t size = element_size(type);
+  // A few large products share out their own rows; many share out the batch.
+  const int64_t cycles = count < 4 * int64_t{get_num_threads()} && count % get_num_threads() != 0
+                             ? 0
+                             : count * (100 + kernels::product_cycles(type, each.m, each.n, each.k));
+  kernels::parallel_for(count, cycles, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) {
+      kernels::Product one = each;
+      one.a.data = data(a) + (each.k == 0 ? 0 : detail::offset_of(i, batch, a_strides) * size);
+      one.b.data = data(b) + (each.k == 0 ? 0 : detail::offset_of(i, batch, b_strides) * size);
+      one.c.data = data(result) + i * each.m * each.n * size;
+      kernels::multiply(type, one);
+    }
+  });
+  return result;
+}
+
+bool is_column_major(const Tensor& x) { return x.strides().back() != 1 && x.strides()[x.dim() - 2] == 1; }
+
+/// a b in either memory order. A gradient is made in its input's, so that optimizers walk both alike.
+Tensor matmul_in_order(const Tensor& a, const Tensor& b, bool column_major) {
+  return column_major ? matmul(b.mT(), a.mT()).mT() : matmul(a, b);
+}
+
+/// Applies an op on matrices to the rows of any tensor.
+Tensor on_rows(const Tensor& x, const auto& op) {
+  const Shape leading = x.shape().part(0, x.dim() - 1);
+  const Tensor rows = op(x.reshape({leading.numel(), x.size(-1)}));
+  return rows.reshape(leading.inserted(leading.size(), rows.size(1)));
+}
+
+}  // namespace
+
+Tensor matmul(const Input& a, const Tensor& b) {
+  const OpScope scope("matmul", a.where);
+  require(a.dim() > 0 && b.dim() > 0 && a.size(-1) == b.size(b.dim() == 1 ? 0 : -2), "cannot multiply {} by {}",
+          a.shape(), b.shape());
+  detail::require_same_floating(a, b);
+  if (a.dim() == 1 && b.dim() == 1) return sum(a * b);
+  if (b.dim() == 1) return matmul(a, b.unsqueeze(1)).squeeze(-1);
+  if (a.dim() == 1) return matmul(a.unsqueeze(0), b).squeeze(-2);
+  if (a.dim() > 2 && b.dim() == 2) return on_rows(a, [&](const Tensor& rows) { return matmul(rows, b); });
+  for (int64_t axis = -3; -axis <= std::min(a.dim(), b.dim()); --axis) {
+    require(a.size(axis) == b.size(axis) || a.size(axis) == 1 || b.size(axis) == 1,
+            "cannot broadcast the batches of {} and {}", a.shape(), b.shape());
+  }
+  return record("matmul", product(a, b),
+                wrt(a, [b = save(b), order = is_column_major(a)](const Tensor& grad) {
+                  return matmul_in_order(grad, b->mT(), order);
+                }),
+                wrt(b, [a = save(a), order = is_column_major(b)](const Tensor& grad) {
+                  return matmul_in_order(a->mT(), grad, order);
+                }));
+}
+
+Tensor linear(const Input& x, const Tensor& weight, const Tensor& bias) {
+  const OpScope scope("linear", x.where);
+  require(weight.dim() == 2 && x.dim() > 0 && x.size(-1) == weight.size(1),
+          "an input of shape {} does not fit a weight of {}, which is [out, in]", x.shape(), weight.shape());
+  if (bias.defined()) {
+    require(bias.shape() == Shape{weight.size(0)}, "a bias of shape {} does not fit a weight of {}", bias.shape(),
+            weight.shape());
+  }
+  detail::require_same_floating(x, weight);
+  detail::require_same_floating(x, bias);
+  if (x.dim() != 2) return on_rows(x, [&](const Tensor& rows) { return linear(rows, weight, bias); });
+
+  Tensor result = detail::allocate({x.size(0), weight.size(0)}, x.dtype());
+  const Tensor addend = bias.defined() ? detail::row_major(bias) : Tensor();
+  kernels::multiply(x.dtype(), {.m = x.size(0),
+                                .n = weight.size(0),
+                                .k = x.size(1),
+                                .a = matrix_of(x),
+                                .b = {data(weight), weight.strides()[1], weight.strides()[0]},
+                                .c = matrix_of(result),
+                                .bias = bias.defined() ? data(addend) : nullptr});
+  return record("linear", std::move(result),
+                wrt(x, [weight = save(weight)](const Tensor& grad) { return matmul(grad, *weight); }),
+                wrt(weight, [x = save(x), order = is_column_major(weight)](const Tensor& grad) {
+                  return matmul_in_order(grad.mT(), *x, order);
+                }),
+                wrt(bias, detail::unchanged));
+}
+
+}  // namespace backtape

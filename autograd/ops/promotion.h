@@ -1,0 +1,29 @@
+#pragma once
+
+// PyTorch's type promotion.
+
+#include <backtape/autograd/tensor.h>
+
+namespace backtape::detail {
+
+/// The type of an op on both. Tensors with axes outrank those without, which outrank numbers; a lower
+/// rank counts only if it is of a higher kind (bool, integer, float).
+DType result_type(const Operand& a, const Operand& b);
+
+/// An operand as a tensor of the given type. It converts, and records that, only if it must.
+class Promoted {
+ public:
+  Promoted(const Operand& operand, DType type);
+  Promoted(const Promoted&) = delete;
+  Promoted& operator=(const Promoted&) = delete;
+
+  const Tensor& operator*() const { return *tensor_; }
+
+ private:
+  Tensor converted_;
+  const Tensor* tensor_;
+};
+
+inline DType floating_for(DType type) { return is_floating(type) ? type : kFloat32; }
+
+}  // namespace backtape::detail

@@ -1,0 +1,76 @@
+#include <backtape/autograd/ops/raw.h>
+#include <backtape/autograd/tape.h>
+
+#include <algorithm>
+#include <array>
+
+namespace backtape::detail {
+
+void map_strided(const Tensor& out, const kernels::Map& function, std::span<const Tensor* const> inputs) {
+  std::array<kernels::Array, kernels::kMaxArrays> arrays;
+  arrays[0] = {data(out), out.strides(), out.dtype()};
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const Tensor& input = *inputs[i];
+    arrays[i + 1] = {data(input), broadcast_strides(input.shape(), input.strides(), out.shape()), input.dtype()};
+  }
+  kernels::map(function, out.shape(), std::span(arrays).first(inputs.size() + 1));
+}
+
+Tensor allocate_result(DType type, std::span<const Tensor* const> inputs) {
+  Shape shape = inputs[0]->shape();
+  for (const Tensor* input : inputs.subspan(1)) shape = broadcast_shapes(shape, input->shape());
+  for (const Tensor* input : inputs) {
+    if (input->shape() != shape || extent(shape, input->strides()) < input->numel()) continue;
+    if (input->is_contiguous()) break;
+    return allocate(shape, strides_in_order(shape, memory_order(shape, input->strides())), type);
+  }
+  return allocate(shape, type);
+}
+
+void copy_into(const Tensor& to, const Tensor& from) {
+  map_into(to, {to.dtype() == from.dtype() ? nullptr : kernels::of(from.dtype()).cast_to[to.dtype()]}, from);
+}
+
+Tensor copy_of(const Tensor& x) { return map(x.dtype(), {}, x); }
+
+Tensor in_order(const Tensor& x, const Shape& order) {
+  const Shape strides = strides_in_order(x.shape(), order);
+  bool already = true;
+  for (int64_t axis = 0; axis < x.dim(); ++axis) already &= x.shape()[axis] == 1 || x.strides()[axis] == strides[axis];
+  if (already) return x;
+  Tensor result = allocate(x.shape(), strides, x.dtype());
+  copy_into(result, x);
+  return result;
+}
+
+Tensor row_major(const Tensor& x) { return x.is_contiguous() ? x : in_order(x, order_with_last(x.dim(), x.dim() - 1)); }
+
+Shape order_with_last(int64_t rank, int64_t axis) {
+  Shape order;
+  for (int64_t other = 0; other < rank; ++other) {
+    if (other != axis) order.push_back(other);
+  }
+  order.push_back(axis);
+  return order;
+}
+
+Tensor view(const Tensor& x, const Shape& shape, const Shape& strides, int64_t offset) {
+  Tensor result = alias(x, shape, strides, offset);
+  TensorImpl& source = x.impl();
+  result.impl().base = source.base ? source.base : Ref<TensorImpl>::share(&source);
+  result.impl().rewrites = source.rewrites;
+  return result;
+}
+
+void require_floating(const Tensor& x) {
+  require(is_floating(x.dtype()), "needs a float tensor, and got {} {}; convert it with to()", x.dtype(), x.shape());
+}
+
+void require_same_floating(const Tensor& x, const Tensor& other) {
+  require_floating(x);
+  if (!other.defined()) return;
+  require(x.dtype() == other.dtype(), "the types of {} {} and {} {} differ; convert one with to()", x.dtype(),
+          x.shape(), other.dtype(), other.shape());
+}
+
+}  // namespace backtape::detail

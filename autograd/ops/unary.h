@@ -1,0 +1,38 @@
+#pragma once
+
+// Element-wise functions of one tensor. Their formulas are in kernels/formulas.inc.
+
+#include <backtape/autograd/tensor.h>
+
+namespace backtape {
+
+// These keep an integer type.
+Tensor abs(const Input& x);
+Tensor sign(const Input& x);
+Tensor floor(const Input& x);
+Tensor ceil(const Input& x);
+Tensor relu(const Input& x);
+
+// These turn integers into float32.
+Tensor exp(const Input& x);
+Tensor expm1(const Input& x);
+Tensor log(const Input& x);
+Tensor log1p(const Input& x);
+Tensor sqrt(const Input& x);
+Tensor rsqrt(const Input& x);
+Tensor sin(const Input& x);
+Tensor cos(const Input& x);
+Tensor tanh(const Input& x);
+Tensor erf(const Input& x);
+Tensor sigmoid(const Input& x);
+Tensor softplus(const Input& x);
+Tensor silu(const Input& x);
+Tensor gelu(const Input& x);
+/// GELU's tanh approximation.
+Tensor gelu_tanh(const Input& x);
+/// `p` is the slope below zero.
+Tensor leaky_relu(const Input& x, double p = 0.01);
+/// `p` is alpha: the function tends to −p.
+Tensor elu(const Input& x, double p = 1.0);
+
+}  // namespace backtape

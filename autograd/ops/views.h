@@ -1,0 +1,39 @@
+#pragma once
+
+// Ops that change a tensor's shape or type but not its values. All but the last three share its elements.
+
+#include <backtape/autograd/tensor.h>
+
+#include <optional>
+
+namespace backtape {
+
+/// One size may be −1. It copies only if no strides can describe the new shape.
+Tensor reshape(const Input& x, const Shape& sizes);
+/// Merges the axes from `first` to `last`.
+Tensor flatten(const Input& x, int64_t first = 0, int64_t last = -1);
+
+Tensor permute(const Input& x, const Shape& axes);
+Tensor transpose(const Input& x, int64_t a, int64_t b);
+
+/// Removes every axis of size 1, or the given axis if it has size 1.
+Tensor squeeze(const Input& x, std::optional<int64_t> axis = {});
+Tensor unsqueeze(const Input& x, int64_t axis);
+
+/// Repeats axes of size 1, and adds axes in front; −1 keeps a size.
+Tensor expand(const Input& x, const Shape& sizes);
+
+/// Python's `start:stop:step` along an axis, for a positive step.
+Tensor slice(const Input& x, int64_t axis, std::optional<int64_t> start, std::optional<int64_t> stop = {},
+             int64_t step = 1);
+/// One index along an axis, which goes.
+Tensor select(const Input& x, int64_t axis, int64_t index);
+
+/// x itself if it is row-major, or else such a copy.
+Tensor contiguous(const Input& x);
+/// A copy with elements of its own, through which gradients flow.
+Tensor clone(const Input& x);
+/// x itself if it has that type, or else a converted copy.
+Tensor to(const Input& x, DType type);
+
+}  // namespace backtape

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <backtape/autograd/entry.h>
+
+namespace backtape {
+
+class Saved;
+
+namespace detail {
+
+/// Takes the elements of saved tensors into its care; `checkpoint` uses it to drop and recompute them.
+class Keeper {
+ public:
+  virtual ~Keeper() = default;
+  /// Returns a function that gives the elements back.
+  virtual std::function<Tensor()> keep(Saved elements) = 0;
+};
+
+extern constinit thread_local Keeper* keeper;
+
+}  // namespace detail
+
+/// A tensor kept for a backward rule: one of the op's inputs, or its result.
+class Saved {
+ public:
+  Saved() = default;
+  explicit Saved(const Tensor& tensor);
+
+  /// The tensor, with its history if backward is being recorded. Throws if it was changed in place.
+  Tensor operator*() const;
+
+  struct Arrow {
+    Tensor tensor;
+    const Tensor* operator->() const { return &tensor; }
+  };
+  Arrow operator->() const { return {**this}; }
+
+ private:
+  Tensor elements() const;
+
+  // A handle of its own, without history. The caller's could come to own the entry that owns this.
+  Tensor elements_;
+  std::shared_ptr<std::function<Tensor()>> kept_elsewhere_;
+  detail::Edge history_;
+  std::uint64_t storage_id_ = 0;
+  std::uint32_t version_ = 0;
+};
+
+/// Keeps a tensor for a backward rule. It costs nothing while recording is off.
+inline Saved save(const Tensor& tensor) { return is_grad_enabled() && tensor.defined() ? Saved(tensor) : Saved(); }
+
+}  // namespace backtape

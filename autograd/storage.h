@@ -1,0 +1,51 @@
+#pragma once
+
+// The data behind a Tensor. Nothing here is meant for users.
+
+#include <backtape/autograd/context.h>
+#include <backtape/autograd/ref.h>
+#include <backtape/autograd/shape.h>
+
+namespace backtape::detail {
+
+/// A block of elements, shared by a tensor and its views.
+struct Storage : Counted {
+  std::atomic<std::uint32_t> version{0};  // counts the changes in place
+  std::uint64_t id = 0;                   // unlike the address, never reused
+  std::size_t block_bytes = 0;
+  bool borrowed = false;  // the elements are the caller's, not in this block
+
+  static void destroy(Storage* storage);
+};
+
+/// One output of one tape entry.
+struct Edge {
+  Ref<Entry> entry;
+  std::uint32_t output = 0;
+};
+
+struct TensorImpl : Counted {
+  TensorImpl(const Shape& sizes, const Shape& steps, DType type, Ref<Storage> memory, std::byte* first);
+  /// The same elements in the same layout, with no history.
+  TensorImpl(const TensorImpl& other);
+  TensorImpl& operator=(const TensorImpl&) = delete;
+  ~TensorImpl();
+
+  DType dtype;
+  bool contiguous = true;
+  bool requires_grad = false;
+  /// How often this tensor's history was replaced by a change in place. A view holds the count of its
+  /// base that its own history agrees with.
+  std::uint32_t rewrites = 0;
+  int64_t numel = 1;
+  std::byte* data;
+  Ref<Storage> storage;
+  Edge edge;
+  Ref<TensorImpl> base;  // for a view, the tensor that is not one
+  Shape shape;
+  Shape strides;
+
+  static void destroy(TensorImpl* impl);
+};
+
+}  // namespace backtape::detail

@@ -1,0 +1,152 @@
+#include <backtape/autograd/entry.h>
+#include <backtape/autograd/kernels/pool.h>
+#include <backtape/autograd/tensor.h>
+
+#include <new>
+
+namespace backtape {
+namespace detail {
+namespace {
+
+constexpr std::size_t kHeaderBytes = pool::kAlignment;
+static_assert(sizeof(Storage) <= kHeaderBytes);
+
+std::uint64_t next_storage_id() {
+  constexpr std::uint64_t kIdsPerClaim = std::uint64_t{1} << 32;
+  static std::atomic<std::uint64_t> unclaimed = 0;
+  constinit thread_local std::uint64_t last = 0;
+  if (last % kIdsPerClaim == 0) last = unclaimed.fetch_add(kIdsPerClaim);
+  return ++last;
+}
+
+/// The elements follow the header in one block.
+Ref<Storage> make_storage(int64_t bytes) {
+  const std::size_t block_bytes = kHeaderBytes + static_cast<std::size_t>(bytes);
+  auto* storage = new (pool::allocate(block_bytes)) Storage;
+  storage->id = next_storage_id();
+  storage->block_bytes = block_bytes;
+  return Ref(storage);
+}
+
+std::byte* elements_of(const Ref<Storage>& storage) {
+  return reinterpret_cast<std::byte*>(storage.get()) + kHeaderBytes;
+}
+
+template <class... Args>
+Tensor make_tensor(Args&&... arguments) {
+  return Tensor(Ref(new (pool::allocate(sizeof(TensorImpl))) TensorImpl(std::forward<Args>(arguments)...)));
+}
+
+}  // namespace
+
+void Storage::destroy(Storage* storage) { pool::release(storage, storage->block_bytes); }
+
+TensorImpl::TensorImpl(const Shape& sizes, const Shape& steps, DType type, Ref<Storage> memory, std::byte* first)
+    : dtype(type), data(first), storage(std::move(memory)), shape(sizes), strides(steps) {
+  for (int64_t axis = shape.size() - 1; axis >= 0; --axis) {
+    contiguous &= shape[axis] == 1 || strides[axis] == numel;
+    numel *= shape[axis];
+  }
+  contiguous |= numel == 0;
+}
+
+TensorImpl::TensorImpl(const TensorImpl& other)
+    : Counted(),
+      dtype(other.dtype),
+      contiguous(other.contiguous),
+      numel(other.numel),
+      data(other.data),
+      shape(other.shape),
+      strides(other.strides) {}
+
+TensorImpl::~TensorImpl() = default;
+
+void TensorImpl::destroy(TensorImpl* impl) {
+  impl->~TensorImpl();
+  pool::release(impl, sizeof(TensorImpl));
+}
+
+Tensor allocate(const Shape& shape, const Shape& strides, DType type) {
+  Ref<Storage> storage = make_storage(shape.numel() == 0 ? 0 : extent(shape, strides) * element_size(type));
+  std::byte* const first = elements_of(storage);
+  return make_tensor(shape, strides, type, std::move(storage), first);
+}
+
+Tensor allocate(const Shape& shape, DType type) {
+  Ref<Storage> storage = make_storage(shape.numel() * element_size(type));
+  std::byte* const first = elements_of(storage);
+  return make_tensor(shape, contiguous_strides(shape), type, std::move(storage), first);
+}
+
+Tensor allocate_as(const Tensor& model, DType type) {
+  Tensor result = make_tensor(model.impl());
+  TensorImpl& impl = result.impl();
+  impl.dtype = type;
+  impl.storage = make_storage(impl.numel * element_size(type));
+  impl.data = elements_of(impl.storage);
+  return result;
+}
+
+Tensor borrow(void* data, const Shape& shape, const Shape& strides, DType type) {
+  Ref<Storage> storage = make_storage(0);
+  storage->borrowed = true;
+  return make_tensor(shape, strides, type, std::move(storage), static_cast<std::byte*>(data));
+}
+
+Tensor alias(const Tensor& x, const Shape& shape, const Shape& strides, int64_t offset) {
+  const TensorImpl& impl = x.impl();
+  std::byte* const first = impl.data + (impl.numel == 0 ? 0 : offset * element_size(impl.dtype));
+  return make_tensor(shape, strides, impl.dtype, impl.storage, first);
+}
+
+void replace_data(const Tensor& leaf, const Tensor& values) {
+  require(leaf.is_leaf() && leaf.shape() == values.shape(), "only a leaf's elements can be replaced, in its shape");
+  leaf.mark_changed();
+  TensorImpl& impl = leaf.impl();
+  const TensorImpl& source = values.impl();
+  impl.dtype = source.dtype;
+  impl.contiguous = source.contiguous;
+  impl.data = source.data;
+  impl.storage = source.storage;
+  impl.strides = source.strides;
+  if (impl.edge.entry) impl.edge.entry->outputs()[0].dtype = source.dtype;
+}
+
+}  // namespace detail
+
+void Scalar::store(DType type, void* element) const {
+  with_type(type, [&]<class T>() {
+    if constexpr (std::same_as<T, std::uint8_t> || std::same_as<T, int64_t>) {
+      const bool fits = type == kUInt8 ? real_ >= 0 && real_ < 256 : kind_ != kFloat32 || (real_ >= -0x1p63 && real_ < 0x1p63);
+      require(fits, "the number {} does not fit {}", real_, type);
+      *static_cast<T*>(element) = kind_ == kFloat32 ? static_cast<T>(real_) : static_cast<T>(integer_);
+    } else {
+      *static_cast<T*>(element) = static_cast<T>(real_);
+    }
+  });
+}
+
+Tensor Tensor::detach() const {
+  Tensor result = detail::make_tensor(impl());
+  result.impl_->storage = impl_->storage;
+  return result;
+}
+
+bool Tensor::is_sole_owner() const {
+  if (!impl_.unique() || impl_->storage->borrowed) return false;
+  // A view of a tensor that is otherwise gone shares the storage with that base alone.
+  const std::uint32_t holders = impl_->storage->references.load(std::memory_order_acquire);
+  return impl_->base ? holders == 2 && impl_->base.unique() : holders == 1;
+}
+
+void Tensor::fail_undefined() {
+  fail("the tensor is undefined (was it never assigned, or is it a grad() that no backward pass has filled?)");
+}
+
+void* Tensor::contiguous_data(DType type) const {
+  require(dtype() == type, "span: the tensor holds {}, not {}", dtype(), type);
+  require(is_contiguous(), "span: the tensor is not contiguous; call contiguous() first, or use to_vector");
+  return impl_->data;
+}
+
+}  // namespace backtape

@@ -1,0 +1,42 @@
+# Compiler settings, and the helpers that every folder builds its targets with.
+
+if(PROJECT_IS_TOP_LEVEL)
+  if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+    set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+  endif()
+  set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+  set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+  add_compile_options(-Wall -Wextra -Wpedantic)
+endif()
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+
+if(BACKTAPE_SANITIZE)
+  add_compile_options(-fsanitize=${BACKTAPE_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
+  add_link_options(-fsanitize=${BACKTAPE_SANITIZE})
+  add_compile_definitions(BACKTAPE_SANITIZED _GLIBCXX_ASSERTIONS)
+  if(BACKTAPE_SANITIZE MATCHES address)
+    add_compile_definitions(BACKTAPE_NO_RECYCLING)
+  endif()
+endif()
+
+# Headers sit beside their sources. Links in the build tree let them be included as <backtape/...>.
+set(BACKTAPE_INCLUDE_DIRS ${PROJECT_SOURCE_DIR}/include ${PROJECT_BINARY_DIR}/include)
+file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/include/backtape)
+foreach(folder autograd data nn)
+  file(CREATE_LINK ${PROJECT_SOURCE_DIR}/${folder} ${PROJECT_BINARY_DIR}/include/backtape/${folder} SYMBOLIC)
+endforeach()
+
+# backtape_library(NAME SOURCE...) makes the target backtape::NAME.
+function(backtape_library name)
+  add_library(backtape_${name} ${ARGN})
+  add_library(backtape::${name} ALIAS backtape_${name})
+  target_compile_features(backtape_${name} PUBLIC cxx_std_20)
+  target_include_directories(backtape_${name} PUBLIC "$<BUILD_INTERFACE:${BACKTAPE_INCLUDE_DIRS}>")
+  set_target_properties(backtape_${name} PROPERTIES EXPORT_NAME ${name})
+endfunction()
+
+# backtape_glob(VARIABLE PATTERN...) lists sources, and notices new ones at the next build.
+macro(backtape_glob variable)
+  file(GLOB ${variable} CONFIGURE_DEPENDS ${ARGN})
+endmacro()
