@@ -11,3 +11,7 @@ set(BACKTAPE_SANITIZE "" CACHE STRING "Sanitizers, as for -fsanitize=")
 include(cmake/Settings.cmake)
 
 add_subdirectory(autograd)
+if(BACKTAPE_BUILD_NN)
+  add_subdirectory(data)
+  add_subdirectory(nn)
+endif()

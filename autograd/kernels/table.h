@@ -87,6 +87,9 @@ struct Kernels {
   void (*softmax)(int64_t rows, int64_t columns, const void* in, void* out, bool log) = nullptr;
   void (*softmax_gradient)(int64_t rows, int64_t columns, const void* grad, const void* result, void* out,
                            bool log) = nullptr;
+  /// Each row's −log softmax at its label, and that loss's slopes: the softmax, less 1 at the label.
+  void (*softmax_surprise)(int64_t rows, int64_t columns, const void* in, const int64_t* labels, void* losses,
+                           void* slopes) = nullptr;
 
   By<UpdateRule, void (*)(const Update& update, int64_t begin, int64_t end)> update;
 };

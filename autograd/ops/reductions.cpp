@@ -181,7 +181,7 @@ Tensor sum_to(const Input& x, const Shape& shape) {
   for (int64_t axis = 0; axis < x.dim() && added >= 0; ++axis) {
     if (axis < added || (shape[axis - added] == 1 && x.shape()[axis] != 1)) axes.push_back(axis);
   }
-  Tensor total = axes.empty() ? x : sum(x, axes, axes.size() > added);
+  Tensor total = axes.empty() ? Tensor(x) : sum(x, axes, axes.size() > added);
   require(added >= 0 && total.shape().part(total.dim() - shape.size(), total.dim()) == shape,
           "cannot sum a gradient of shape {} to its input's {}", x.shape(), shape);
   return total.dim() == shape.size() ? total : total.reshape(shape);

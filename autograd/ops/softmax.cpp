@@ -1,4 +1,5 @@
 #include <backtape/autograd/ops.h>
+#include <backtape/autograd/ops/gather.h>
 #include <backtape/autograd/ops/raw.h>
 
 namespace backtape {
@@ -46,5 +47,26 @@ Tensor normalized(const char* name, const Input& x, int64_t axis, bool log) {
 
 Tensor softmax(const Input& x, int64_t axis) { return normalized("softmax", x, axis, false); }
 Tensor log_softmax(const Input& x, int64_t axis) { return normalized("log_softmax", x, axis, true); }
+
+Tensor softmax_surprise(const Input& logits, const Tensor& labels) {
+  const OpScope scope("softmax_surprise", logits.where);
+  detail::require_floating(logits);
+  require(logits.dim() == 2 && labels.shape() == Shape{logits.size(0)},
+          "takes logits of [rows, classes] and labels of [rows], not {} and {}", logits.shape(), labels.shape());
+  const int64_t classes = logits.size(1);
+  const Tensor picks = detail::checked_indices(labels, classes, "label");
+  const Tensor x = detail::row_major(logits);
+  Tensor result = detail::allocate(labels.shape(), x.dtype());
+  const Tensor slopes = detail::allocate_as(x, x.dtype());
+  for_rows(x, 1, [&](int64_t count, int64_t at) {
+    const int64_t first = at / element_size(x.dtype()) / classes;
+    kernels::of(x.dtype()).softmax_surprise(count, classes, data(x) + at, data<int64_t>(picks) + first,
+                                            data(result) + at / classes, data(slopes) + at);
+  });
+  return record("softmax_surprise", std::move(result),
+                wrt(logits, [x = save(logits), picks = save(picks), slopes = save(slopes)](const Tensor& grad) {
+                  return (is_grad_enabled() ? softmax(*x, 1) - one_hot(*picks, x->size(1)) : *slopes) * grad.unsqueeze(1);
+                }));
+}
 
 }  // namespace backtape

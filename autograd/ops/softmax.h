@@ -7,5 +7,7 @@ namespace backtape {
 Tensor softmax(const Input& x, int64_t axis);
 /// log(softmax(x)), exact also where the probabilities underflow.
 Tensor log_softmax(const Input& x, int64_t axis);
+/// −log_softmax(logits)[i, labels[i]] for each row i, in one pass: the heart of nn::cross_entropy.
+Tensor softmax_surprise(const Input& logits, const Tensor& labels);
 
 }  // namespace backtape

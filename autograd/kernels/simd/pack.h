@@ -122,6 +122,22 @@ HWY_INLINE void for_each_pack(int64_t count, const Body& body) {
   if (i < count) body(i, count - i);
 }
 
+/// The sum of `term(index, lanes)` over a row, in every lane. Stretches keep a long float32 sum accurate.
+template <class T, class Term>
+HWY_INLINE Pack<T> row_sum(int64_t columns, const Term& term) {
+  constexpr int64_t kStretch = 4096;
+  Pack<T> total = 0;
+  for (int64_t start = 0; start < columns; start += kStretch) {
+    Pack<T> part = 0;
+    for_each_pack<T>(smaller(kStretch, columns - start), [&](int64_t i, int64_t lanes) {
+      const Pack<T> value = term(start + i, lanes);
+      part = part + (lanes == Pack<T>::kLanes ? value : where(Pack<T>::first(lanes), value, 0));
+    });
+    total = total + part;
+  }
+  return total.lane_sum();
+}
+
 template <class T>
 void copy_block(int64_t rows, int64_t columns, Block to, Block from);
 

@@ -116,7 +116,7 @@ class Multiplier {
 
  private:
   static constexpr int64_t kLanes = Pack<T>::kLanes;
-  static constexpr TileSet<T> kTiles;
+  static constexpr TileSet<T> kTiles{};
 
   struct Span {
     int64_t begin;

@@ -3,52 +3,111 @@
 namespace backtape::kernels::BACKTAPE_ISA {
 namespace {
 
-/// The sum of `term(index, lanes)` over a row, in every lane. Stretches keep a long float32 sum accurate.
-template <class T, class Term>
-HWY_INLINE Pack<T> row_sum(int64_t columns, const Term& term) {
-  constexpr int64_t kStretch = 4096;
-  Pack<T> total = 0;
-  for (int64_t start = 0; start < columns; start += kStretch) {
-    Pack<T> part = 0;
-    for_each_pack<T>(smaller(kStretch, columns - start), [&](int64_t i, int64_t lanes) {
-      const Pack<T> value = term(start + i, lanes);
-      part = part + (lanes == Pack<T>::kLanes ? value : where(Pack<T>::first(lanes), value, 0));
-    });
-    total = total + part;
+/// What a softmax over a band of rows leaves behind, one lane for each row.
+template <class T>
+struct Band {
+  static constexpr int64_t kRows = Pack<T>::kLanes;
+  T peaks[kRows] = {};
+  T sums[kRows] = {};  // of exp(x − peak)
+};
+
+/// Rows that are shorter than two vectors take a lane each, which needs no sums across lanes.
+template <class T>
+HWY_INLINE Band<T> exponentiate_short(int64_t columns, const T* in, T* out) {
+  using P = Pack<T>;
+  T turned[2 * P::kLanes][P::kLanes];
+  for (int64_t c = 0; c < columns; ++c) {
+    for (int64_t r = 0; r < P::kLanes; ++r) turned[c][r] = in[r * columns + c];
   }
-  return total.lane_sum();
+  P peak = -INFINITY;
+  for (int64_t c = 0; c < columns; ++c) peak = quick_max(peak, P::load(turned[c]));
+  P sum = 0;
+  for (int64_t c = 0; c < columns; ++c) {
+    const P value = exp_of_negative(P::load(turned[c]) - peak);
+    value.store(turned[c]);
+    sum = sum + value;
+  }
+  Band<T> band;
+  peak.store(band.peaks);
+  sum.store(band.sums);
+  if (out == nullptr) return band;
+  const P scale = 1 / sum;
+  for (int64_t c = 0; c < columns; ++c) (P::load(turned[c]) * scale).store(turned[c]);
+  for (int64_t c = 0; c < columns; ++c) {
+    for (int64_t r = 0; r < P::kLanes; ++r) out[r * columns + c] = turned[c][r];
+  }
+  return band;
 }
 
-// Each stage runs over a band of rows, so that short rows overlap in the processor and share one log.
-template <class T, bool kLog>
-[[gnu::flatten]] void softmax_rows(int64_t rows, int64_t columns, const T* in, T* out) {
+/// Finds the peaks and sums of up to a band of rows and, if `out` is set, writes their softmax there.
+template <class T>
+HWY_INLINE Band<T> exponentiate(int64_t rows, int64_t columns, const T* in, T* out) {
   using P = Pack<T>;
-  const int64_t band = columns <= 512 ? P::kLanes : 1;
-  for (int64_t first = 0; first < rows; first += band, in += band * columns, out += band * columns) {
-    const int64_t height = smaller(band, rows - first);
-    T peaks[P::kLanes];
-    T sums[P::kLanes] = {};
+  if (columns < 2 * P::kLanes) {
+    if (rows == P::kLanes) return exponentiate_short(columns, in, out);
+    T padded[2 * P::kLanes * P::kLanes] = {};
+    for (int64_t i = 0; i < rows * columns; ++i) padded[i] = in[i];
+    const Band<T> band = exponentiate_short(columns, padded, padded);
+    for (int64_t i = 0; out != nullptr && i < rows * columns; ++i) out[i] = padded[i];
+    return band;
+  }
+  // Each stage runs over all the rows, so that they overlap in the processor.
+  Band<T> band;
+  for (int64_t r = 0; r < rows; ++r) {
+    P peak = P::load(in + (r + 1) * columns - P::kLanes);
+    for (int64_t i = 0; i + P::kLanes < columns; i += P::kLanes) peak = quick_max(peak, P::load(in + r * columns + i));
+    band.peaks[r] = peak.lane_max().first_lane();
+  }
+  for (int64_t r = 0; r < rows; ++r) {
+    band.sums[r] = row_sum<T>(columns, [&](int64_t i, int64_t lanes) {
+                     const P value = exp_of_negative(P::load(in + r * columns + i, lanes) - P::splat(band.peaks[r]));
+                     if (out != nullptr) value.store(out + r * columns + i, lanes);
+                     return value;
+                   }).first_lane();
+  }
+  for (int64_t r = 0; out != nullptr && r < rows; ++r) {
+    const P scale = 1 / P::splat(band.sums[r]);
+    for_each_pack<T>(columns, [&](int64_t i, int64_t lanes) {
+      (P::load(out + r * columns + i, lanes) * scale).store(out + r * columns + i, lanes);
+    });
+  }
+  return band;
+}
+
+template <class T>
+[[gnu::flatten]] void softmax_rows(int64_t rows, int64_t columns, const void* source, void* result, bool logarithm) {
+  using P = Pack<T>;
+  const int64_t step = columns <= 1024 ? P::kLanes : 1;
+  for (int64_t first = 0; first < rows; first += step) {
+    const T* const in = static_cast<const T*>(source) + first * columns;
+    T* const out = static_cast<T*>(result) + first * columns;
+    const int64_t height = smaller(step, rows - first);
+    Band<T> band = exponentiate(height, columns, in, logarithm ? nullptr : out);
+    if (!logarithm) continue;
+    log(P::load(band.sums)).store(band.sums);
     for (int64_t r = 0; r < height; ++r) {
-      P peak = -INFINITY;
       for_each_pack<T>(columns, [&](int64_t i, int64_t lanes) {
-        peak = quick_max(peak, where(P::first(lanes), P::load(in + r * columns + i, lanes), peak));
+        const P value = P::load(in + r * columns + i, lanes) - P::splat(band.peaks[r]) - P::splat(band.sums[r]);
+        value.store(out + r * columns + i, lanes);
       });
-      peaks[r] = peak.lane_max().first_lane();
     }
+  }
+}
+
+template <class T>
+[[gnu::flatten]] void surprise_rows(int64_t rows, int64_t columns, const void* source, const int64_t* labels,
+                                    void* losses, void* slopes) {
+  using P = Pack<T>;
+  for (int64_t first = 0; first < rows; first += P::kLanes) {
+    const T* const in = static_cast<const T*>(source) + first * columns;
+    T* const out = static_cast<T*>(slopes) + first * columns;
+    const int64_t height = smaller(P::kLanes, rows - first);
+    Band<T> band = exponentiate(height, columns, in, out);
+    log(P::load(band.sums)).store(band.sums);
     for (int64_t r = 0; r < height; ++r) {
-      sums[r] = row_sum<T>(columns, [&](int64_t i, int64_t lanes) {
-                  const P value = exp_of_negative(P::load(in + r * columns + i, lanes) - P::splat(peaks[r]));
-                  if (!kLog) value.store(out + r * columns + i, lanes);
-                  return value;
-                }).first_lane();
-    }
-    (kLog ? log(P::load(sums)) : 1 / P::load(sums)).store(sums);
-    for (int64_t r = 0; r < height; ++r) {
-      for_each_pack<T>(columns, [&](int64_t i, int64_t lanes) {
-        const P value = P::load((kLog ? in : out) + r * columns + i, lanes);
-        const P result = kLog ? value - P::splat(peaks[r]) - P::splat(sums[r]) : value * P::splat(sums[r]);
-        result.store(out + r * columns + i, lanes);
-      });
+      const int64_t at = r * columns + labels[first + r];
+      static_cast<T*>(losses)[first + r] = band.sums[r] - (in[at] - band.peaks[r]);
+      out[at] -= 1;
     }
   }
 }
@@ -70,12 +129,9 @@ template <class T, bool kLog>
 
 template <class T>
 void add_for(Kernels& kernels) {
-  kernels.softmax = [](int64_t rows, int64_t columns, const void* in, void* out, bool log) {
-    (log ? softmax_rows<T, true> : softmax_rows<T, false>)(rows, columns, static_cast<const T*>(in),
-                                                           static_cast<T*>(out));
-  };
-  kernels.softmax_gradient = [](int64_t rows, int64_t columns, const void* grad, const void* result, void* out,
-                                bool log) {
+  kernels.softmax = softmax_rows<T>;
+  kernels.softmax_surprise = surprise_rows<T>;
+  kernels.softmax_gradient = [](int64_t rows, int64_t columns, const void* grad, const void* result, void* out, bool log) {
     (log ? gradient_rows<T, true> : gradient_rows<T, false>)(rows, columns, static_cast<const T*>(grad),
                                                              static_cast<const T*>(result), static_cast<T*>(out));
   };

@@ -1,0 +1,53 @@
+#include <backtape/autograd/ops/factories.h>
+#include <backtape/autograd/ops/views.h>
+#include <backtape/data/loader.h>
+
+namespace backtape::data {
+
+DataLoader::DataLoader(Dataset dataset, LoaderOptions options) : dataset_(std::move(dataset)), options_(std::move(options)) {
+  require(options_.batch >= 1, "DataLoader: the batch size is {}", options_.batch);
+  require(!options_.drop_last || options_.batch <= dataset_.size(),
+          "DataLoader: {} examples do not fill one batch of {}", dataset_.size(), options_.batch);
+  options_.batch = std::min(options_.batch, dataset_.size());
+  if (options_.shuffle || options_.augment) position_.seed = options_.seed ? *options_.seed : default_generator()();
+}
+
+int64_t DataLoader::size() const {
+  return options_.drop_last ? dataset_.size() / options_.batch : detail::ceil_div(dataset_.size(), options_.batch);
+}
+
+void DataLoader::seek(const Position& position) {
+  require(position.epoch >= 0 && position.batch >= 0 && position.batch < size(),
+          "DataLoader: there is no batch {} of epoch {}; an epoch has {}", position.batch, position.epoch, size());
+  position_ = position;
+  if (options_.shuffle) order_ = Tensor();
+}
+
+Batch DataLoader::next() {
+  const Generator of_epoch(Generator(position_.seed).peek(position_.epoch));
+  if (!order_.defined()) {
+    Generator shuffler(of_epoch.peek(0));
+    order_ = options_.shuffle ? randperm(dataset_.size(), shuffler) : arange(dataset_.size());
+  }
+  const int64_t first = position_.batch * options_.batch;
+  Batch batch = dataset_.get(slice(order_, 0, first, first + options_.batch));
+  if (options_.augment) {
+    Generator of_batch(of_epoch.peek(1 + position_.batch));
+    batch.x = options_.augment(batch.x, of_batch);
+  }
+  if (++position_.batch == size()) seek({position_.seed, position_.epoch + 1, 0});
+  return batch;
+}
+
+DataLoader::Iterator& DataLoader::Iterator::operator++() {
+  batch = {};  // frees the old batch first, so that the new one gets its warm memory
+  if (--left >= 0) batch = loader->next();
+  return *this;
+}
+
+DataLoader::Iterator DataLoader::begin() {
+  if (position_.batch != 0) seek({position_.seed, position_.epoch + 1, 0});
+  return {this, size() - 1, next()};
+}
+
+}  // namespace backtape::data

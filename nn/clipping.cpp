@@ -1,0 +1,39 @@
+#include <backtape/autograd/ops.h>
+#include <backtape/nn/optimizers.h>
+
+#include <algorithm>
+#include <cmath>
+
+namespace backtape::nn {
+
+double clip_grad_norm_(const std::vector<Tensor>& params, double max_norm) {
+  require(max_norm > 0, "clip_grad_norm_: the limit must be above 0, and is {}", max_norm);
+  double squares = 0;
+  for (const Tensor& parameter : params) {
+    if (!parameter.grad().defined()) continue;
+    const double quick = sum(square(parameter.grad())).item();
+    // The squares of a large but finite float32 gradient overflow, and it is the very one to clip.
+    squares += std::isinf(quick) ? sum(square(parameter.grad().to(kFloat64))).item() : quick;
+  }
+  const double length = std::sqrt(squares);
+  require(std::isfinite(length), "clip_grad_norm_: the gradients' norm is {}; an AnomalyGuard finds the op at fault", length);
+  const double factor = max_norm / (length + 1e-6);
+  for (const Tensor& parameter : params) {
+    if (Tensor gradient = parameter.grad(); gradient.defined() && factor < 1) gradient *= factor;
+  }
+  return length;
+}
+
+void clip_grad_value_(const std::vector<Tensor>& params, double limit) {
+  for (const Tensor& parameter : params) {
+    if (parameter.grad().defined()) parameter.set_grad(clamp(parameter.grad(), -limit, limit));
+  }
+}
+
+bool grads_are_finite(const std::vector<Tensor>& params) {
+  return std::ranges::all_of(params, [](const Tensor& parameter) {
+    return !parameter.grad().defined() || sum(parameter.grad() * 0).item() == 0;
+  });
+}
+
+}  // namespace backtape::nn

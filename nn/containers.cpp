@@ -1,0 +1,33 @@
+#include <backtape/nn/containers.h>
+
+namespace backtape::nn {
+
+Sequential::Sequential(std::initializer_list<Inner> inner) {
+  for (const Inner& one : inner) append(std::move(*one.module));
+}
+
+Module& Sequential::child_at(int64_t index) const {
+  require(index >= -size() && index < size(), "Sequential: there is no module {} among {}", index, size());
+  return *children()[index < 0 ? index + size() : index];
+}
+
+Tensor Sequential::forward(const Input& x, int64_t index) {
+  Module& child = child_at(index);
+  return calls_[index < 0 ? index + size() : index](child, x);
+}
+
+Tensor Sequential::forward(const Input& x) {
+  Tensor value = x;
+  for (size_t i = 0; i < calls_.size(); ++i) value = calls_[i](*children()[i], {value, x.where});
+  return value;
+}
+
+std::unique_ptr<Module> Sequential::rebuilt() const {
+  if (typeid(*this) != typeid(Sequential)) fail("clone: cannot make another {}; use nn::clone(model, arguments...)", describe());
+  auto twin = std::make_unique<Sequential>();
+  twin->adopt_twins(*this);
+  twin->calls_ = calls_;
+  return twin;
+}
+
+}  // namespace backtape::nn

@@ -1,0 +1,22 @@
+#pragma once
+
+// PyTorch's initializers. Each overwrites a tensor in place, unrecorded, from the thread's generator.
+
+#include <backtape/autograd/tensor.h>
+
+namespace backtape::nn::init {
+
+void constant_(const Tensor& tensor, double value);
+inline void zeros_(const Tensor& tensor) { constant_(tensor, 0); }
+inline void ones_(const Tensor& tensor) { constant_(tensor, 1); }
+void uniform_(const Tensor& tensor, double low = 0, double high = 1);
+void normal_(const Tensor& tensor, double mean = 0, double deviation = 1);
+
+/// Variance 2 gain² / (fan in + fan out), for a weight of [out, in, ...].
+void xavier_uniform_(const Tensor& weight, double gain = 1);
+void xavier_normal_(const Tensor& weight, double gain = 1);
+/// Variance 2 / ((1 + slope²) fan in), for a ReLU with that slope below zero.
+void kaiming_uniform_(const Tensor& weight, double slope = 0);
+void kaiming_normal_(const Tensor& weight, double slope = 0);
+
+}  // namespace backtape::nn::init

@@ -1,0 +1,55 @@
+#pragma once
+
+// The element-wise ops and softmax, as layers for a Sequential.
+
+#include <backtape/autograd/ops/softmax.h>
+#include <backtape/autograd/ops/unary.h>
+#include <backtape/nn/module.h>
+
+namespace backtape::nn {
+
+template <class Self, Tensor (*kFunction)(const Input&)>
+struct Activation : BuiltInLayer<Self> {
+  Activation() = default;
+  Tensor forward(const Tensor& x) const { return kFunction(x); }
+};
+
+/// An activation with one setting.
+template <class Self, class Setting, Tensor (*kFunction)(const Input&, Setting)>
+class TunedActivation : public BuiltInLayer<Self> {
+ public:
+  explicit TunedActivation(Setting setting) : BuiltInLayer<Self>(setting), setting_(setting) {}
+  Tensor forward(const Tensor& x) const { return kFunction(x, setting_); }
+
+ private:
+  std::string settings() const override { return fmt::format("{}", setting_); }
+  Setting setting_;
+};
+
+struct ReLU : Activation<ReLU, relu> {};
+struct Sigmoid : Activation<Sigmoid, sigmoid> {};
+struct Tanh : Activation<Tanh, tanh> {};
+struct Softplus : Activation<Softplus, softplus> {};
+struct SiLU : Activation<SiLU, silu> {};
+struct GELU : Activation<GELU, gelu> {};
+/// PyTorch's GELU("tanh").
+struct GELUTanh : Activation<GELUTanh, gelu_tanh> {};
+
+struct LeakyReLU : TunedActivation<LeakyReLU, double, leaky_relu> {
+  explicit LeakyReLU(double slope = 0.01) : TunedActivation(slope) {}
+};
+struct ELU : TunedActivation<ELU, double, elu> {
+  explicit ELU(double alpha = 1) : TunedActivation(alpha) {}
+};
+struct Softmax : TunedActivation<Softmax, int64_t, softmax> {
+  explicit Softmax(int64_t axis) : TunedActivation(axis) {}
+};
+struct LogSoftmax : TunedActivation<LogSoftmax, int64_t, log_softmax> {
+  explicit LogSoftmax(int64_t axis) : TunedActivation(axis) {}
+};
+
+struct Identity : BuiltInLayer<Identity> {
+  static Tensor forward(const Tensor& x) { return x; }
+};
+
+}  // namespace backtape::nn

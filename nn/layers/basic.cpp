@@ -1,0 +1,29 @@
+#include <backtape/autograd/ops.h>
+#include <backtape/autograd/ops/raw.h>
+#include <backtape/nn/layers/basic.h>
+
+#include <cmath>
+
+namespace backtape::nn {
+
+Tensor default_weight(const Shape& shape, int64_t fan_in) {
+  for (const int64_t size : shape) require(size > 0, "a layer's sizes must be positive, and its weight would be {}", shape);
+  const double bound = 1 / std::sqrt(static_cast<double>(fan_in));
+  // A kernel's places come first, then the input channels, then the outputs.
+  Shape order;
+  for (int64_t axis = 2; axis < shape.size(); ++axis) order.push_back(axis);
+  if (shape.size() > 1) order.push_back(1);
+  order.push_back(0);
+  return detail::in_order(uniform(-bound, bound, shape), order);
+}
+
+Linear::Linear(int64_t in_features, int64_t out_features, LinearOptions options)
+    : Layer(in_features, out_features, options),
+      weight(add_parameter("weight", default_weight({out_features, in_features}, in_features))),
+      bias(add_parameter("bias", options.bias ? default_weight({out_features}, in_features) : Tensor())) {}
+
+Tensor Linear::forward(const Tensor& x) const { return linear(x, weight, bias); }
+
+std::string Linear::settings() const { return fmt::format("{}, {}", weight.size(1), weight.size(0)); }
+
+}  // namespace backtape::nn

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <backtape/nn/module.h>
+
+namespace backtape::nn {
+
+struct LinearOptions {
+  bool bias = true;
+};
+
+/// x[..., in] → x weightᵀ + bias.
+class Linear : public BuiltInLayer<Linear> {
+ public:
+  Linear(int64_t in_features, int64_t out_features, LinearOptions options = {});
+  Tensor forward(const Tensor& x) const;
+
+  Tensor& weight;  ///< [out, in]
+  Tensor& bias;    ///< [out], or undefined
+
+ private:
+  std::string settings() const override;
+};
+
+/// Merges the axes from `first` to `last`: by default, all but the batch.
+class Flatten : public BuiltInLayer<Flatten> {
+ public:
+  explicit Flatten(int64_t first = 1, int64_t last = -1) : Layer(first, last), first_(first), last_(last) {}
+  Tensor forward(const Tensor& x) const { return x.flatten(first_, last_); }
+
+ private:
+  int64_t first_;
+  int64_t last_;
+};
+
+/// Uniform in ±1/√fan_in, PyTorch's default, laid out with the first axis last as products want it.
+Tensor default_weight(const Shape& shape, int64_t fan_in);
+
+}  // namespace backtape::nn

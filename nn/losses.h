@@ -1,0 +1,73 @@
+#pragma once
+
+// PyTorch's losses, as functions and as modules.
+
+#include <backtape/nn/module.h>
+
+namespace backtape::nn {
+
+enum class Reduction : std::uint8_t { None, Sum, Mean };
+
+struct ClassLossOptions {
+  Tensor weight{};              ///< One for each class.
+  int64_t ignore_index = -100;  ///< Examples with this label count for nothing.
+  Reduction reduction = Reduction::Mean;
+  double label_smoothing = 0;
+};
+
+/// Softmax and negative log-likelihood, for logits of [classes], [batch, classes] or [batch, classes, ...].
+/// The target holds integer labels, or probabilities in the logits' shape.
+Tensor cross_entropy(const Input& logits, const Tensor& target, const ClassLossOptions& options = {});
+/// The same for log-probabilities.
+Tensor nll_loss(const Input& log_probabilities, const Tensor& target, const ClassLossOptions& options = {});
+
+struct BinaryLossOptions {
+  Tensor weight{};      ///< Broadcast over the elements.
+  Tensor pos_weight{};  ///< Multiplies the loss of positive targets.
+  Reduction reduction = Reduction::Mean;
+};
+Tensor binary_cross_entropy_with_logits(const Input& logits, const Tensor& target, const BinaryLossOptions& options = {});
+
+struct LossOptions {
+  Reduction reduction = Reduction::Mean;
+};
+/// The shapes must be the same: broadcasting [n, 1] against [n] is nearly always a mistake.
+Tensor mse_loss(const Input& prediction, const Tensor& target, const LossOptions& options = {});
+Tensor l1_loss(const Input& prediction, const Tensor& target, const LossOptions& options = {});
+
+struct HuberOptions {
+  Reduction reduction = Reduction::Mean;
+  double delta = 1;  ///< Where the square gives way to a straight line.
+};
+Tensor huber_loss(const Input& prediction, const Tensor& target, const HuberOptions& options = {});
+
+struct MarginOptions {
+  double margin = 1;
+  Reduction reduction = Reduction::Mean;
+};
+/// The multiclass hinge loss, for scores of [batch, classes] and integer labels.
+Tensor multi_margin_loss(const Input& scores, const Tensor& labels, const MarginOptions& options = {});
+
+/// A loss with its options, as a module.
+template <class Self, class Options, Tensor (*kLoss)(const Input&, const Tensor&, const Options&)>
+class Loss : public BuiltInLayer<Self> {
+ public:
+  explicit Loss(const Options& options = {}) : BuiltInLayer<Self>(options), options_(options) {}
+  Tensor forward(const Tensor& output, const Tensor& target) const { return kLoss(output, target, options_); }
+
+ private:
+  Options options_;
+};
+
+// clang-format off
+struct CrossEntropy : Loss<CrossEntropy, ClassLossOptions, cross_entropy> { using Loss::Loss; };
+struct NLLLoss : Loss<NLLLoss, ClassLossOptions, nll_loss> { using Loss::Loss; };
+struct BCEWithLogitsLoss : Loss<BCEWithLogitsLoss, BinaryLossOptions, binary_cross_entropy_with_logits> { using Loss::Loss; };
+struct MSELoss : Loss<MSELoss, LossOptions, mse_loss> { using Loss::Loss; };
+struct L1Loss : Loss<L1Loss, LossOptions, l1_loss> { using Loss::Loss; };
+struct HuberLoss : Loss<HuberLoss, HuberOptions, huber_loss> { using Loss::Loss; };
+struct MultiMarginLoss : Loss<MultiMarginLoss, MarginOptions, multi_margin_loss> { using Loss::Loss; };
+// clang-format on
+using CrossEntropyLoss = CrossEntropy;
+
+}  // namespace backtape::nn

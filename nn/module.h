@@ -1,0 +1,186 @@
+#pragma once
+
+#include <backtape/autograd/tensor.h>
+#include <backtape/data/safetensors.h>
+
+#include <string_view>
+
+namespace backtape::detail {
+
+/// Converts to any type that is not a Base.
+template <class Base>
+struct AnyArgument {
+  template <class T>
+    requires(!std::is_base_of_v<Base, T>)
+  operator T() const;
+};
+
+template <class... Args>
+inline constexpr bool starts_with_tensor = false;
+template <class First, class... Rest>
+inline constexpr bool starts_with_tensor<First, Rest...> = std::is_base_of_v<Tensor, std::remove_cvref_t<First>>;
+
+}  // namespace backtape::detail
+
+namespace backtape::nn {
+
+/// Parameters and buffers by their PyTorch names, such as "fc1.weight".
+using StateDict = data::NamedTensors;
+
+class Module;
+struct Family;
+
+/// A module that can be made again without arguments: it has no constructor that takes any.
+template <class M>
+concept HasNoSettings = std::default_initializable<M> && !std::constructible_from<M, detail::AnyArgument<Module>>;
+
+/// The base of every model and layer. It owns named parameters, buffers and child modules; `forward`
+/// is yours to write, with any arguments and any result. A module moves, but is never copied.
+class Module {
+ public:
+  Module();
+  Module(Module&& other) noexcept;
+  Module& operator=(Module&&) = delete;
+  virtual ~Module();
+
+  /// Every parameter here and below, a shared one once, in the order of registration.
+  std::vector<Tensor> parameters() const;
+  std::vector<std::pair<std::string, Tensor>> named_parameters() const;
+  /// This module, named "", and all below it.
+  std::vector<std::pair<std::string, const Module*>> named_modules() const;
+
+  /// Parameters and buffers, detached. They share the module's memory, as in PyTorch.
+  StateDict state_dict() const;
+  /// Copies values in, converting between float types. If a tensor is misshapen or, when `strict`,
+  /// missing or extra, it changes nothing and throws an error that names them all.
+  void load_state_dict(const StateDict& state, bool strict = true);
+
+  /// Converts float parameters and buffers. Optimizers that hold them keep working.
+  void to(DType type);
+  /// Switches dropout and batch norm, here and below.
+  void train(bool training = true);
+  void eval() { train(false); }
+  bool is_training() const { return training_; }
+  /// Freezes or thaws every parameter.
+  void requires_grad_(bool wanted = true);
+  void zero_grad();
+
+  /// The names that lead here from the outermost module, such as "blocks.0.fc1".
+  std::string path() const;
+  /// The type's name, and the settings: "Linear(784, 32)".
+  std::string describe() const;
+
+ protected:
+  /// Takes a child over, and returns it.
+  template <std::derived_from<Module> M>
+  M& add(std::string name, M child) {
+    auto owned = std::make_unique<M>(std::move(child));
+    if constexpr (HasNoSettings<M>) {
+      if (!owned->Module::rebuild_) owned->Module::rebuild_ = [] { return std::make_unique<M>(); };
+    }
+    return static_cast<M&>(adopt(std::move(name), std::move(owned)));
+  }
+  /// Registers a tensor to train, or one that is only saved. Assign to the result to share another's.
+  Tensor& add_parameter(std::string name, const Tensor& initial);
+  Tensor& add_buffer(std::string name, const Tensor& initial);
+
+  /// What `describe` shows in brackets.
+  virtual std::string settings() const { return {}; }
+
+  // For Layer and the containers.
+  using Rebuild = std::function<std::unique_ptr<Module>()>;
+  void set_rebuild(Rebuild rebuild) { rebuild_ = std::move(rebuild); }
+  /// A module with the same structure and fresh values.
+  virtual std::unique_ptr<Module> rebuilt() const;
+  Module& adopt(std::string name, std::unique_ptr<Module> child);
+  /// Adds a rebuilt twin of each of the other's children.
+  void adopt_twins(const Module& other);
+  const std::vector<std::unique_ptr<Module>>& children() const { return children_; }
+  /// Rethrows the Error that is being handled, with the path of the innermost layer.
+  [[noreturn]] void rethrow_with_path(const Error& error) const;
+
+ private:
+  friend void copy_state(Module& to, const Module& from);
+  friend std::unique_ptr<Module> clone_of(const Module& original, const Rebuild& rebuild);
+
+  struct Slot {
+    std::string name;
+    Tensor tensor;
+    bool is_parameter;
+  };
+  /// The defined parameters and buffers here and below, with their full names.
+  std::vector<std::pair<std::string, Slot*>> slots() const;
+  void require_new_name(std::string_view name) const;
+
+  Module* parent_ = nullptr;
+  std::string name_;
+  std::vector<std::unique_ptr<Slot>> slots_;
+  std::vector<std::unique_ptr<Module>> children_;
+  std::shared_ptr<Family> family_;
+  Rebuild rebuild_;
+  bool training_ = true;
+};
+
+/// Gives `to` the values, types, modes and frozen and shared parameters of a module of the same structure.
+void copy_state(Module& to, const Module& from);
+/// Runs `rebuild`, or else the original's own, and `copy_state`. It draws no random numbers.
+std::unique_ptr<Module> clone_of(const Module& original, const std::function<std::unique_ptr<Module>()>& rebuild = {});
+
+/// A deep copy of any module: `M(arguments...)`, given the original's state.
+template <std::derived_from<Module> M, class... Args>
+M clone(const M& original, const Args&... arguments) {
+  if constexpr (sizeof...(Args) == 0 && requires { original.clone(); }) {
+    return original.clone();
+  } else {
+    static_assert(sizeof...(Args) > 0 || HasNoSettings<M>, "give clone the constructor's arguments too");
+    return std::move(static_cast<M&>(*clone_of(original, [&] { return std::make_unique<M>(arguments...); })));
+  }
+}
+
+/// A Module that knows its own type, and so has `model(x)` for `model.forward(x)`, and `clone()`.
+/// Pass your constructor's arguments on to it: `Block(int width) : Layer(width)`.
+template <class Self, bool kBuiltIn = false>
+class Layer : public Module {
+ public:
+  template <class... Rest>
+  decltype(auto) operator()(const Input& x, Rest&&... rest) {
+    // A built-in layer's ops are blamed on the line that called it.
+    const detail::Override caller(detail::context.layer_caller, kBuiltIn ? x.where : Location());
+    return call(x, std::forward<Rest>(rest)...);
+  }
+  template <class... Args>
+    requires(!detail::starts_with_tensor<Args...>)
+  decltype(auto) operator()(Args&&... arguments) {
+    return call(std::forward<Args>(arguments)...);
+  }
+
+  /// A deep copy.
+  Self clone() const { return std::move(static_cast<Self&>(*clone_of(*this))); }
+
+ protected:
+  template <class... Args>
+    requires(!(std::derived_from<Args, Module> || ...))
+  explicit Layer(const Args&... arguments) {
+    if constexpr (sizeof...(Args) > 0 || HasNoSettings<Self>) {
+      set_rebuild([arguments...] { return std::make_unique<Self>(arguments...); });
+    }
+  }
+
+ private:
+  template <class... Args>
+  decltype(auto) call(Args&&... arguments) {
+    try {
+      return static_cast<Self&>(*this).forward(std::forward<Args>(arguments)...);
+    } catch (const Error& error) {
+      rethrow_with_path(error);
+    }
+  }
+};
+
+template <class Self>
+using BuiltInLayer = Layer<Self, true>;
+
+/// A table of the modules with their parameters' shapes and counts, and the totals.
+std::string summary(const Module& model);
+
+}  // namespace backtape::nn

@@ -1,0 +1,90 @@
+#include <backtape/autograd/ops/factories.h>
+#include <backtape/data/files.h>
+#include <backtape/nn/saving.h>
+
+namespace backtape::nn {
+namespace {
+
+constexpr const char* kVersionKey = "backtape_checkpoint";
+constexpr const char* kVersion = "1";
+
+void add_section(data::NamedTensors& all, const std::string& prefix, const data::NamedTensors& section) {
+  for (const auto& [name, tensor] : section) all[prefix + name] = tensor;
+}
+
+data::NamedTensors section(const data::NamedTensors& all, const std::string& prefix) {
+  data::NamedTensors found;
+  for (const auto& [name, tensor] : all) {
+    if (name.starts_with(prefix)) found[name.substr(prefix.size())] = tensor;
+  }
+  return found;
+}
+
+/// The integers that were saved for one part of a run; none if the run has no such part.
+std::vector<int64_t> numbers(const data::NamedTensors& all, const char* part, bool wanted, int64_t count) {
+  require(all.contains(part) == wanted, "it was saved {} a {}", wanted ? "without" : "with", part);
+  if (!wanted) return {};
+  require(all.at(part).dtype() == kInt64 && all.at(part).numel() == count, "its {} is damaged", part);
+  return all.at(part).to_vector<int64_t>();
+}
+
+void restore(const Run& run, const data::TensorFile& file) {
+  require(file.metadata.contains(kVersionKey), "it is not a checkpoint; nn::load reads a model's weights");
+  require(file.metadata.at(kVersionKey) == kVersion, "it is a checkpoint of version {}, and this backtape reads {}",
+          file.metadata.at(kVersionKey), kVersion);
+  const auto random = numbers(file.tensors, "generator", true, 1);
+  const auto schedule = numbers(file.tensors, "schedule", run.schedule != nullptr, 1);
+  const auto loader = numbers(file.tensors, "loader", run.loader != nullptr, 5);
+  if (run.loader != nullptr) {
+    require(loader[3] == run.loader->dataset().size() && loader[4] == run.loader->size(),
+            "it was saved for {} examples in {} batches, not {} in {}", loader[3], loader[4],
+            run.loader->dataset().size(), run.loader->size());
+    require(loader[1] >= 0 && loader[2] >= 0 && loader[2] < loader[4], "its loader is damaged");
+  }
+  const data::NamedTensors before = run.optimizer.state_dict();
+  run.optimizer.load_state_dict(section(file.tensors, "optimizer."));
+  try {
+    run.model.load_state_dict(section(file.tensors, "model."));
+  } catch (const Error&) {
+    run.optimizer.load_state_dict(before);
+    throw;
+  }
+  if (run.loader != nullptr) run.loader->seek({static_cast<std::uint64_t>(loader[0]), loader[1], loader[2]});
+  if (run.schedule != nullptr) run.schedule->seek(schedule[0]);
+  default_generator().set_state(static_cast<std::uint64_t>(random[0]));
+}
+
+}  // namespace
+
+void save(const Module& model, const data::Path& path, const data::Metadata& metadata) {
+  data::write_safetensors(path, {model.state_dict(), metadata});
+}
+
+data::Metadata load(Module& model, const data::Path& path, bool strict) {
+  const data::TensorFile file = data::read_safetensors(path);
+  data::naming(path, [&] { model.load_state_dict(file.tensors, strict); });
+  return file.metadata;
+}
+
+void save_checkpoint(const Run& run, const data::Path& path, const data::TensorFile& extra) {
+  data::TensorFile file{{{"generator", tensor(static_cast<int64_t>(default_generator().state()))}}, extra.metadata};
+  file.metadata[kVersionKey] = kVersion;
+  add_section(file.tensors, "model.", run.model.state_dict());
+  add_section(file.tensors, "optimizer.", run.optimizer.state_dict());
+  add_section(file.tensors, "extra.", extra.tensors);
+  if (run.schedule != nullptr) file.tensors["schedule"] = tensor(run.schedule->steps());
+  if (run.loader != nullptr) {
+    const auto [seed, epoch, batch] = run.loader->position();
+    file.tensors["loader"] = tensor({static_cast<int64_t>(seed), epoch, batch, run.loader->dataset().size(), run.loader->size()});
+  }
+  data::write_safetensors(path, file);
+}
+
+data::TensorFile load_checkpoint(const Run& run, const data::Path& path) {
+  data::TensorFile file = data::read_safetensors(path);
+  data::naming(path, [&] { restore(run, file); });
+  file.metadata.erase(kVersionKey);
+  return {section(file.tensors, "extra."), file.metadata};
+}
+
+}  // namespace backtape::nn

@@ -1,0 +1,31 @@
+#pragma once
+
+// Models and checkpoints on disk, both as safetensors.
+
+#include <backtape/data/loader.h>
+#include <backtape/nn/module.h>
+#include <backtape/nn/schedules.h>
+
+namespace backtape::nn {
+
+/// Writes the model's state under PyTorch's names, replacing the file in one step.
+void save(const Module& model, const data::Path& path, const data::Metadata& metadata = {});
+
+/// Reads the state as `load_state_dict` does, and returns the file's metadata.
+data::Metadata load(Module& model, const data::Path& path, bool strict = true);
+
+/// Everything that decides how a run goes on, with the calling thread's random state.
+struct Run {
+  Module& model;
+  Optimizer& optimizer;
+  data::DataLoader* loader = nullptr;
+  Schedule* schedule = nullptr;
+};
+
+/// `extra` holds whatever else you want back.
+void save_checkpoint(const Run& run, const data::Path& path, const data::TensorFile& extra = {});
+
+/// Puts the run where it was, and returns `extra`. If the file does not fit, nothing changes.
+data::TensorFile load_checkpoint(const Run& run, const data::Path& path);
+
+}  // namespace backtape::nn

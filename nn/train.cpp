@@ -1,0 +1,198 @@
+#include <backtape/autograd/ops.h>
+#include <backtape/nn/train.h>
+
+#include <chrono>
+#include <cmath>
+#include <cstring>
+
+namespace backtape::nn {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+/// Sums over the examples of an epoch.
+struct Tally {
+  double examples = 0;
+  double loss = 0;
+  double correct = 0;
+  double seconds = 0;
+
+  /// Returns the batch's loss.
+  double add(const data::Batch& batch, const StepResult& result) {
+    require(result.loss.numel() == 1, "the step function's loss has the shape {}; take its mean", result.loss.shape());
+    const auto count = static_cast<double>(batch.x.size(0));
+    examples += count;
+    loss += count * result.loss.item();
+    correct += result.scores.defined() ? count * share_correct(result.scores, batch.y) : NAN;
+    return result.loss.item();
+  }
+  Metrics means() const { return {loss / examples, std::round(correct * 1e6) / 1e6 / examples}; }
+
+  static double share_correct(const Tensor& scores, const Tensor& target) {
+    const Tensor guesses = argmax(scores, 1);
+    const Tensor labels = target.dim() == scores.dim() ? argmax(target, 1) : target;
+    require(labels.shape() == guesses.shape(), "scores of shape {} do not fit targets of {}", scores.shape(), target.shape());
+    return sum(guesses == labels).item() / static_cast<double>(labels.numel());
+  }
+};
+
+/// Plain records of doubles as the rows of a tensor, and back.
+template <class Record>
+Tensor as_rows(const std::vector<Record>& records) {
+  Tensor rows = zeros({records.size(), sizeof(Record) / sizeof(double)}, kFloat64);
+  if (!records.empty()) std::memcpy(detail::data(rows), records.data(), rows.nbytes());
+  return rows;
+}
+
+template <class Record>
+std::vector<Record> as_records(const data::NamedTensors& saved, const char* name) {
+  const auto rows = saved.find(name);
+  require(rows != saved.end() && rows->second.dtype() == kFloat64 && rows->second.dim() == 2 &&
+              rows->second.size(1) * sizeof(double) == sizeof(Record),
+          "the checkpoint was not written by nn::train: it has no {}", name);
+  std::vector<Record> records(rows->second.size(0));
+  if (!records.empty()) std::memcpy(static_cast<void*>(records.data()), detail::data(rows->second), rows->second.nbytes());
+  return records;
+}
+
+class Trainer {
+ public:
+  Trainer(const Run& run, const StepFunction& step, const TrainOptions& options) : run_(run), step_(step), options_(options) {}
+
+  History train() {
+    if (options_.resume) resume();
+    // A loader that was left inside an epoch starts the next.
+    if (const auto at = run_.loader->position(); !options_.resume && at.batch != 0) run_.loader->seek({at.seed, at.epoch + 1, 0});
+    if (!run_.model.is_training()) run_.model.train();
+    const GradModeGuard recording(true);
+    while (std::ssize(history_.epochs) < options_.epochs && !is_out_of_patience() && !history_.interrupted) {
+      const bool finished = run_steps();
+      require_finite_weights();
+      if (finished) close_epoch();
+      if (!options_.checkpoint.empty()) write_checkpoint();
+      if (finished && options_.on_epoch && !options_.on_epoch(history_)) history_.interrupted = true;
+    }
+    if (!best_.empty() && !history_.interrupted) run_.model.load_state_dict(best_);
+    return history_;
+  }
+
+ private:
+  /// Returns whether it reached the end of the epoch.
+  bool run_steps() {
+    const auto start = Clock::now();
+    const int64_t epoch = std::ssize(history_.epochs);
+    const int64_t batches = run_.loader->size();
+    int64_t done = run_.loader->position().batch;
+    while (done < batches && !history_.interrupted) {
+      run_.optimizer.zero_grad();
+      const data::Batch batch = run_.loader->next();
+      const StepResult result = step_(batch);
+      const double loss = tally_.add(batch, result);
+      require(std::isfinite(loss), "training stopped: the loss is {} in batch {} of epoch {}; try a lower learning rate",
+              loss, done + 1, epoch + 1);
+      result.loss.backward();
+      if (options_.clip_norm > 0) clip_grad_norm_(run_.optimizer.parameters(), options_.clip_norm);
+      run_.optimizer.step();
+      if (run_.schedule != nullptr) run_.schedule->step();
+      ++done;
+      history_.interrupted = options_.on_step && !options_.on_step({epoch, done, epoch * batches + done, loss});
+    }
+    tally_.seconds += std::chrono::duration<double>(Clock::now() - start).count();
+    return done == batches;
+  }
+
+  void require_finite_weights() const {
+    for (const Tensor& parameter : run_.optimizer.parameters()) {
+      require(sum(parameter.detach() * 0).item() == 0,
+              "training stopped: a weight became NaN or infinite in epoch {}; try a lower learning rate",
+              history_.epochs.size() + 1);
+    }
+  }
+
+  void close_epoch() {
+    const Metrics validation = options_.validation != nullptr ? evaluate(run_.model, *options_.validation, step_) : Metrics();
+    history_.epochs.push_back({tally_.means(), validation, tally_.seconds});
+    tally_ = {};
+    find_best_epoch();
+    if (options_.patience == 0 || history_.best_epoch != std::ssize(history_.epochs) - 1) return;
+    for (const auto& [name, tensor] : run_.model.state_dict()) best_[name] = tensor.clone();
+  }
+
+  void find_best_epoch() {
+    for (int64_t i = searched_; i < std::ssize(history_.epochs); searched_ = ++i) {
+      const double lowest = history_.best_epoch < 0 ? INFINITY : history_.epochs[history_.best_epoch].validation.loss;
+      if (history_.epochs[i].validation.loss < lowest) history_.best_epoch = i;
+    }
+  }
+
+  bool is_out_of_patience() const {
+    return options_.patience > 0 && std::ssize(history_.epochs) - 1 - history_.best_epoch >= options_.patience;
+  }
+
+  void write_checkpoint() const {
+    data::TensorFile extra{{{"history", as_rows(history_.epochs)}, {"tally", as_rows(std::vector{tally_})}}, options_.settings};
+    for (const auto& [name, tensor] : best_) extra.tensors[kBest + name] = tensor;
+    save_checkpoint(run_, options_.checkpoint, extra);
+  }
+
+  void resume() {
+    data::Metadata saved = data::read_safetensors(options_.checkpoint).metadata;
+    for (const auto& [name, value] : options_.settings) {
+      require(saved[name] == value, "{}: the run began with {} {}, and cannot go on with {}", options_.checkpoint.c_str(),
+              name, saved[name], value);
+    }
+    const data::TensorFile extra = load_checkpoint(run_, options_.checkpoint);
+    history_.epochs = as_records<Epoch>(extra.tensors, "history");
+    for (const Tally& tally : as_records<Tally>(extra.tensors, "tally")) tally_ = tally;
+    for (const auto& [name, tensor] : extra.tensors) {
+      if (name.starts_with(kBest)) best_[name.substr(std::strlen(kBest))] = tensor;
+    }
+    find_best_epoch();
+  }
+
+  static constexpr const char* kBest = "best.";
+
+  Run run_;
+  const StepFunction& step_;
+  const TrainOptions& options_;
+  History history_;
+  Tally tally_;
+  StateDict best_;
+  int64_t searched_ = 0;  // epochs that `best_epoch` takes account of
+};
+
+}  // namespace
+
+History train(Module& model, Optimizer& optimizer, data::DataLoader& loader, const StepFunction& step, const TrainOptions& options) {
+  require(options.epochs >= 0, "train: the number of epochs is {}", options.epochs);
+  require(options.patience == 0 || options.validation != nullptr, "train: early stopping needs validation data");
+  require(!options.resume || !options.checkpoint.empty(), "train: resuming needs the checkpoint's path");
+  return Trainer({model, optimizer, &loader, options.schedule}, step, options).train();
+}
+
+Metrics evaluate(Module& model, data::DataLoader& loader, const StepFunction& step) {
+  const EvalGuard guard(model);
+  Tally tally;
+  for (const data::Batch& batch : loader) tally.add(batch, step(batch));
+  return tally.means();
+}
+
+EvalGuard::EvalGuard(Module& model) {
+  // A model that is in evaluation mode is not written to, so several threads can predict with it.
+  bool any_training = false;
+  for (const auto& [name, module] : model.named_modules()) {
+    modes_.emplace_back(const_cast<Module*>(module), module->is_training());
+    any_training |= module->is_training();
+  }
+  if (any_training) {
+    model.eval();
+  } else {
+    modes_.clear();
+  }
+}
+
+EvalGuard::~EvalGuard() {
+  for (const auto& [module, training] : modes_) module->train(training);  // parents come before their children
+}
+
+}  // namespace backtape::nn
