@@ -49,20 +49,6 @@ int64_t gunzip_into(std::string_view packed, const Tensor& out) {
   return total;
 }
 
-Tensor gunzip(std::string_view packed) {
-  // The last four bytes give the size of a whole file with one member under 4 GB, so they are only a guess.
-  std::uint32_t stated = 0;
-  for (size_t i = 1; i <= 4; ++i) stated = stated << 8 | static_cast<std::uint8_t>(packed[packed.size() - i]);
-  const int64_t limit = unpacked_limit(std::ssize(packed));
-  int64_t room = stated <= limit ? stated : std::min(limit, kFreelyUnpacked);
-  while (true) {
-    const Tensor out = detail::allocate({room}, kUInt8);
-    if (const int64_t size = gunzip_into(packed, out); size >= 0) return detail::alias(out, {size}, {1});
-    require_no_bomb(std::ssize(packed), std::max<std::uint64_t>(stated, room + 1));
-    room = std::min(limit, std::max(4 * room, 8 * std::ssize(packed)));
-  }
-}
-
 void write_and_flush(const fs::path& path, const std::vector<std::string_view>& parts) {
   const File file(std::fopen(path.c_str(), "wbx"), std::fclose);
   bool written = file != nullptr;
@@ -82,10 +68,25 @@ void require_no_bomb(int64_t packed, std::uint64_t unpacked) {
           kFreelyUnpacked >> 20, kLargestRatio);
 }
 
+Tensor gunzip(std::string_view packed) {
+  require(packed.size() >= 4, "its gzip data is cut short");
+  // The last four bytes give the size of a whole file with one member under 4 GB, so they are only a guess.
+  std::uint32_t stated = 0;
+  for (size_t i = 1; i <= 4; ++i) stated = stated << 8 | static_cast<std::uint8_t>(packed[packed.size() - i]);
+  const int64_t limit = unpacked_limit(std::ssize(packed));
+  int64_t room = stated <= limit ? stated : std::min(limit, kFreelyUnpacked);
+  while (true) {
+    const Tensor out = detail::allocate({room}, kUInt8);
+    if (const int64_t size = gunzip_into(packed, out); size >= 0) return detail::alias(out, {size}, {1});
+    require_no_bomb(std::ssize(packed), std::max<std::uint64_t>(stated, room + 1));
+    room = std::min(limit, std::max(4 * room, 8 * std::ssize(packed)));
+  }
+}
+
 Tensor read_bytes(const Path& path) {
   return naming(path, [&] {
     const Tensor stored = read_stored(path);
-    return stored.numel() >= 4 && bytes_of(stored).starts_with("\x1f\x8b\x08") ? gunzip(bytes_of(stored)) : stored;
+    return bytes_of(stored).starts_with("\x1f\x8b\x08") ? gunzip(bytes_of(stored)) : stored;
   });
 }
 

@@ -12,6 +12,9 @@ namespace backtape::data {
 /// A file's bytes, as a uint8 vector. Gzip is unpacked, whatever the file's name says.
 Tensor read_bytes(const Path& path);
 
+/// Unpacks gzip data.
+Tensor gunzip(std::string_view packed);
+
 /// Writes the parts under a temporary name, flushes them to disk and renames the file, so that `path`
 /// holds the old contents or the new, whatever happens.
 void write_file(const Path& path, const std::vector<std::string_view>& parts);

@@ -102,8 +102,8 @@ struct Table {
 /// The best table that this processor can run.
 Table choose_table();
 
-inline const Table& table() {
-  static const Table chosen = choose_table();
+inline Table& table() {
+  static Table chosen = choose_table();
   return chosen;
 }
 

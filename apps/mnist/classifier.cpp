@@ -1,0 +1,155 @@
+#include "apps/mnist/classifier.h"
+
+#include <backtape/backtape.h>
+#include <backtape/data/files.h>
+
+#include <nlohmann/json.hpp>
+
+#include "apps/mnist/recipe.h"
+
+namespace backtape::mnist {
+namespace {
+
+constexpr const char* kVersionKey = "backtape_model";
+constexpr const char* kVersion = "1";
+
+/// Calls `visit(key, value)` for each item of the metadata, whose values are JSON.
+void for_each_item(auto& blueprint, const auto& visit) {
+  visit("architecture", blueprint.architecture);
+  visit("hidden", blueprint.hidden);
+  visit("input_shape", blueprint.input_shape);
+  visit("input_scale", blueprint.input_scale);
+  visit("feature_means", blueprint.feature_means);
+  visit("feature_deviations", blueprint.feature_deviations);
+  visit("feature_names", blueprint.feature_names);
+  visit("classes", blueprint.classes);
+  visit("held_out_from", blueprint.held_out_from);
+}
+
+Blueprint blueprint_for(const Recipe& recipe, const data::Examples& training) {
+  const Shape shape = training.inputs.shape().without(0);
+  Blueprint blueprint{recipe.architecture, recipe.hidden, {shape.begin(), shape.end()}};
+  blueprint.classes = training.labels.classes;
+  if (training.are_pictures()) {
+    blueprint.input_scale = recipe.pixel_scale;
+    return blueprint;
+  }
+  const Tensor features = training.inputs.to(kFloat64);
+  const Tensor deviations = backtape::std(features, 0, {.correction = 0});
+  blueprint.feature_means = mean(features, 0).to_vector<double>();
+  blueprint.feature_deviations = where(amax(features, 0) > amin(features, 0), deviations, 1).to_vector<double>();
+  blueprint.feature_names = training.columns;
+  return blueprint;
+}
+
+Blueprint blueprint_in(const data::TensorFile& file) {
+  require(file.metadata.contains(kVersionKey), "it is not a model that backtape-mnist train wrote: its metadata has no {}", kVersionKey);
+  require(file.metadata.at(kVersionKey) == kVersion, "it is a model of version {}, and this program reads version {}",
+          file.metadata.at(kVersionKey), kVersion);
+  Blueprint blueprint;
+  for_each_item(blueprint, [&](const char* key, auto& value) {
+    try {
+      nlohmann::json::parse(file.metadata.at(key)).get_to(value);
+    } catch (const std::exception&) {
+      fail("the item {} of its metadata is missing or damaged", key);
+    }
+  });
+  // The network is built before the weights are matched to it, so its size must be plausible first.
+  int64_t stored = 0;
+  for (const auto& [name, tensor] : file.tensors) stored += tensor.numel();
+  const size_t rank = blueprint.input_shape.size();
+  int64_t width = Shape(blueprint.input_shape).numel();
+  const auto features = static_cast<size_t>(rank == 1 ? width : 0);
+  bool fits = (rank == 1 || rank == 2) && blueprint.feature_means.size() == features &&
+              blueprint.feature_deviations.size() == features && blueprint.hidden.size() <= file.tensors.size();
+  std::vector<int64_t> widths = blueprint.hidden;
+  widths.push_back(std::ssize(blueprint.classes));
+  for (const int64_t next : widths) fits = fits && Shape{std::exchange(width, next), next}.numel() <= 4 * stored;
+  require(fits, "its metadata describes another network than its weights");
+  return blueprint;
+}
+
+nn::Sequential network_for(const Blueprint& blueprint) {
+  nn::Sequential network;
+  require(blueprint.architecture == "mlp", "there is no architecture named \"{}\"", blueprint.architecture);
+  int64_t width = Shape(blueprint.input_shape).numel();
+  int layer = 0;
+  for (const int64_t next : blueprint.hidden) {
+    network.append(fmt::format("fc{}", ++layer), nn::Linear(std::exchange(width, next), next));
+    network.append(fmt::format("relu{}", layer), nn::ReLU());
+  }
+  network.append(fmt::format("fc{}", ++layer), nn::Linear(width, std::ssize(blueprint.classes)));
+  return network;
+}
+
+/// A table's features in the order that the model learned them in.
+Tensor in_model_order(const data::Examples& examples, const std::vector<std::string>& names) {
+  if (names.empty() || examples.columns.empty() || names == examples.columns) return examples.inputs;
+  std::vector<int64_t> order;
+  for (const std::string& name : names) {
+    const auto& columns = examples.columns;
+    require(std::ranges::count(columns, name) == 1, "the model needs exactly one column named \"{}\"", name);
+    order.push_back(std::ranges::find(columns, name) - columns.begin());
+  }
+  return index_select(examples.inputs.flatten(1), 1, tensor(order));
+}
+
+}  // namespace
+
+Classifier::Classifier(Blueprint plan) : blueprint(std::move(plan)), network(network_for(blueprint)) {}
+
+Classifier::Classifier(const Recipe& recipe, const data::Examples& training) : Classifier(blueprint_for(recipe, training)) {
+  if (recipe.init_deviation == 0) return;
+  for (const auto& [name, parameter] : network.named_parameters()) {
+    if (parameter.dim() > 1) nn::init::normal_(parameter, 0, recipe.init_deviation);
+    if (name.ends_with(".bias")) nn::init::zeros_(parameter);
+  }
+}
+
+Classifier Classifier::load(const std::string& path) {
+  const data::TensorFile file = data::read_safetensors(path);
+  return data::naming(path, [&] {
+    Classifier classifier(blueprint_in(file));
+    classifier.network.load_state_dict(file.tensors);
+    for (const auto& [name, tensor] : file.tensors) require(all(isfinite(tensor)).item<bool>(), "{} holds NaN or infinity", name);
+    classifier.network.eval();
+    return classifier;
+  });
+}
+
+void Classifier::save(const std::string& path) const {
+  data::Metadata metadata = {{kVersionKey, kVersion}, {"format", "pt"}};
+  for_each_item(blueprint, [&](const char* key, const auto& value) {
+    metadata[key] = nlohmann::json(value).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
+  });
+  nn::save(network, path, metadata);
+}
+
+data::Dataset Classifier::dataset(const data::Examples& examples) const {
+  const Shape wanted(blueprint.input_shape);
+  Tensor inputs = in_model_order(examples, blueprint.feature_names);
+  require(inputs.shape().without(0) == wanted, "the model takes {} of shape {}, and the data has {} of {}",
+          takes_pictures() ? "pictures" : "rows", wanted, examples.are_pictures() ? "pictures" : "rows", inputs.shape().without(0));
+  if (!takes_pictures()) {
+    inputs = ((inputs - tensor(blueprint.feature_means)) / tensor(blueprint.feature_deviations)).to(kFloat32);
+  }
+  return {blueprint.architecture == "cnn" ? inputs.unsqueeze(1) : inputs.flatten(1),
+          data::renumbered(examples.labels, blueprint.classes).indices, {.scale = blueprint.input_scale}};
+}
+
+nn::StepFunction Classifier::step_function(double label_smoothing) {
+  return [this, label_smoothing](const data::Batch& batch) -> nn::StepResult {
+    const Tensor logits = network(batch.x);
+    return {nn::cross_entropy(logits, batch.y, {.label_smoothing = label_smoothing}), logits};
+  };
+}
+
+Tensor Classifier::probabilities(const data::Examples& examples) {
+  const nn::EvalGuard evaluating(network);
+  data::DataLoader loader(dataset(examples), {.batch = kEvaluationBatch});
+  std::vector<Tensor> parts;
+  for (const data::Batch& batch : loader) parts.push_back(softmax(network(batch.x), 1));
+  return cat(parts);
+}
+
+}  // namespace backtape::mnist

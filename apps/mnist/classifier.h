@@ -1,0 +1,52 @@
+#pragma once
+
+// A network together with all that it needs to read raw examples, and its file.
+
+#include <backtape/data/examples.h>
+#include <backtape/nn/containers.h>
+#include <backtape/nn/train.h>
+
+namespace backtape::mnist {
+
+struct Recipe;
+
+/// What a model file's metadata holds.
+struct Blueprint {
+  std::string architecture;
+  std::vector<int64_t> hidden;
+  std::vector<int64_t> input_shape;  // [height, width] or [features]
+  double input_scale = 1;
+  std::vector<double> feature_means{};  // these three are empty for pictures
+  std::vector<double> feature_deviations{};
+  std::vector<std::string> feature_names{};
+  std::vector<std::string> classes{};
+  std::string held_out_from{};  // the fingerprint of the one set that was split for training, if one was
+};
+
+class Classifier {
+ public:
+  /// A new network for these examples, initialized from the thread's generator.
+  Classifier(const Recipe& recipe, const data::Examples& training);
+  static Classifier load(const std::string& path);
+  void save(const std::string& path) const;
+
+  /// The examples as the network takes them, labelled by its own classes. Throws if they do not fit.
+  data::Dataset dataset(const data::Examples& examples) const;
+  /// The mean cross-entropy and the logits of a batch.
+  nn::StepFunction step_function(double label_smoothing = 0);
+  /// [examples, classes].
+  Tensor probabilities(const data::Examples& examples);
+
+  bool takes_pictures() const { return blueprint.input_shape.size() == 2; }
+
+  Blueprint blueprint;
+  nn::Sequential network;
+
+ private:
+  explicit Classifier(Blueprint plan);
+};
+
+/// The batch size for evaluation, which does not change its results.
+inline constexpr int64_t kEvaluationBatch = 200;
+
+}  // namespace backtape::mnist

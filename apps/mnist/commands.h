@@ -1,0 +1,35 @@
+#pragma once
+
+// The subcommands of backtape-mnist. Each returns the exit status.
+
+#include "apps/mnist/classifier.h"
+#include "apps/mnist/source.h"
+
+namespace backtape::mnist {
+
+class RecipeFlags;
+
+struct Arguments {
+  Source source;
+  std::string model;
+  std::string out;
+  std::vector<int64_t> hidden;
+  bool resume = false;
+  bool overwrite = false;
+  int64_t log_every = 0;
+};
+
+int train(const Arguments& arguments, const RecipeFlags& flags, app::Console& console);
+int eval(const Arguments& arguments, app::Console& console);
+int check(const Arguments& arguments, app::Console& console);
+
+/// The whole program.
+int run(int argc, const char* const* argv);
+
+/// Tells one set of examples from another.
+std::string fingerprint(const data::Examples& examples);
+
+/// Splits a fifth off a set that came without a test set, the same for every run, and says so.
+data::Splits hold_out_test_set(const data::Examples& all, app::Console& console);
+
+}  // namespace backtape::mnist

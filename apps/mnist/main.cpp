@@ -1,0 +1,3 @@
+#include "apps/mnist/commands.h"
+
+int main(int argc, char** argv) { return backtape::mnist::run(argc, argv); }

@@ -1,0 +1,79 @@
+#include "apps/mnist/source.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <filesystem>
+
+#include "apps/mnist/download.h"
+
+namespace backtape::mnist {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr const char* kFashionFolder = "/usr/share/datasets/fashion-mnist";
+const std::vector<std::string> kFashionClasses = {"T-shirt/top", "Trouser", "Pullover", "Dress", "Coat",
+                                                  "Sandal",      "Shirt",   "Sneaker",  "Bag",   "Ankle boot"};
+
+const std::vector<std::string> kMnistMirrors = {"https://ossci-datasets.s3.amazonaws.com/mnist/",
+                                                "https://storage.googleapis.com/cvdf-datasets/mnist/"};
+const std::vector<RemoteFile> kMnistFiles = {
+    {"t10k-labels-idx1-ubyte.gz", "ff7bcfd416de33731a308c3f266cc351222c34898ecbeaf847f06e48f7ec33f2"},
+    {"t10k-images-idx3-ubyte.gz", "0fa7898d509279e482958e8ce81c8e77db3f2f8254e26661ceb7762c4d494ce7"},
+    {"train-labels-idx1-ubyte.gz", "65a50cbbf4e906d70832878ad85ccda5333a97f0f4c3dd2ef09a8a9eef7101c5"},
+    {"train-images-idx3-ubyte.gz", "ba891046e6505d7aadcbbe25680a0738ad16aec93bde7f9b65e87a2fc25776db"}};
+
+std::string variable(const char* name) {
+  const char* value = std::getenv(name);
+  return value == nullptr ? "" : value;
+}
+
+fs::path cache_folder() {
+  if (!variable("XDG_CACHE_HOME").empty()) return fs::path(variable("XDG_CACHE_HOME")) / "backtape/mnist";
+  require(!variable("HOME").empty(), "there is no cache, as HOME is not set");
+  return fs::path(variable("HOME")) / ".cache/backtape/mnist";
+}
+
+fs::path cached_mnist(bool offline, app::Console& console) {
+  fs::path folder = cache_folder();
+  const std::string mirror = variable("MNIST_MIRROR");
+  for (const RemoteFile& file : kMnistFiles) {
+    if (fs::exists(folder / file.name)) continue;
+    require(!offline, "{} is not there, and --offline forbids a download", (folder / file.name).string());
+    console.say("Downloading {} into {}", file.name, folder.string());
+    download(file, mirror.empty() ? kMnistMirrors : std::vector{mirror}, folder);
+  }
+  return folder;
+}
+
+std::string locate(const Source& source, app::Console& console) {
+  if (!source.path.empty()) return source.path;
+  if (source.dataset == "fashion-mnist") {
+    require(fs::exists(kFashionFolder), "Fashion-MNIST is not in {}. Install the package dataset-fashion-mnist, "
+            "or name a folder with --data", kFashionFolder);
+    return kFashionFolder;
+  }
+  if (!variable("MNIST_DIR").empty()) return variable("MNIST_DIR");
+  try {
+    return cached_mnist(source.offline, console);
+  } catch (const Error& error) {
+    fail("MNIST is not available: {}.\nPut train-images-idx3-ubyte, train-labels-idx1-ubyte, t10k-images-idx3-ubyte and "
+         "t10k-labels-idx1-ubyte (plain or .gz) in a folder, and name it with --data or MNIST_DIR.", error.what());
+  }
+}
+
+}  // namespace
+
+data::Splits load(const Source& source, bool test_only, app::Console& console) {
+  const std::string path = locate(source, console);
+  data::Splits splits = data::read_dataset(path, {.label = source.label, .test_only = test_only});
+  for (data::Examples* set : {&splits.train, &splits.test}) {
+    for (std::string& name : set->labels.classes) {
+      if (source.dataset == "fashion-mnist" && name.size() == 1 && std::isdigit(name[0]) != 0) name = kFashionClasses[name[0] - '0'];
+    }
+  }
+  console.say("Data: {}", path);
+  return splits;
+}
+
+}  // namespace backtape::mnist

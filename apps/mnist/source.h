@@ -1,0 +1,21 @@
+#pragma once
+
+// Where the data comes from: --data, MNIST_DIR, the user's cache, or a download.
+
+#include <backtape/data/dataset_files.h>
+
+#include "apps/common/console.h"
+
+namespace backtape::mnist {
+
+struct Source {
+  std::string path;
+  std::string dataset = "mnist";
+  std::string label;
+  bool offline = false;
+};
+
+/// The named data, fetched if need be. It never substitutes other data.
+data::Splits load(const Source& source, bool test_only, app::Console& console);
+
+}  // namespace backtape::mnist

@@ -1,0 +1,96 @@
+#include <backtape/backtape.h>
+
+#include <csignal>
+#include <nlohmann/json.hpp>
+
+#include "apps/mnist/commands.h"
+#include "apps/mnist/recipe.h"
+#include "apps/mnist/run_folder.h"
+
+namespace backtape::mnist {
+namespace {
+
+std::atomic<bool> interrupted = false;
+
+/// The first Ctrl-C ends the run after its step, with a checkpoint; a second ends it at once.
+void stop_on_signals() {
+  for (const int number : {SIGINT, SIGTERM}) {
+    std::signal(number, [](int received) {
+      interrupted = true;
+      std::signal(received, SIG_DFL);
+    });
+  }
+}
+
+std::optional<nn::Schedule> schedule_for(const Recipe& recipe, nn::Optimizer& optimizer, int64_t steps) {
+  if (recipe.schedule == "one-cycle") return nn::OneCycleLR(optimizer, steps, {.pct_start = recipe.warmup});
+  if (recipe.schedule != "cosine") return std::nullopt;
+  return nn::CosineAnnealingLR(optimizer, steps, {.warmup_steps = std::llround(recipe.warmup * static_cast<double>(steps))});
+}
+
+nn::History fit(Classifier& classifier, const Recipe& recipe, const data::Splits& splits, const RunFolder& folder,
+                int64_t log_every, app::Console& console) {
+  data::Dataset training = classifier.dataset(splits.train);
+  data::Dataset watched = classifier.dataset(splits.test);
+  if (recipe.validation > 0) {
+    const data::HoldOut rows(training.size(), recipe.validation, recipe.seed);
+    watched = training.subset(rows.held_out);
+    training = training.subset(rows.kept);
+  }
+  data::DataLoader loader(training, {.batch = recipe.batch, .shuffle = true, .seed = recipe.seed});
+  data::DataLoader validation(watched, {.batch = kEvaluationBatch});
+  nn::Optimizer optimizer = nn::make_optimizer(recipe.optimizer, classifier.network.parameters(),
+                                               {.lr = recipe.lr, .weight_decay = recipe.weight_decay});
+  std::optional<nn::Schedule> schedule = schedule_for(recipe, optimizer, recipe.epochs * loader.size());
+
+  nn::TrainOptions options{.epochs = recipe.epochs, .schedule = schedule ? &*schedule : nullptr, .clip_norm = recipe.clip_norm,
+                           .validation = &validation, .patience = recipe.patience, .checkpoint = folder.checkpoint(),
+                           .resume = folder.resumes(), .settings = settings_of(recipe)};
+  options.settings["the data"] = fingerprint(splits.train);
+  options.on_step = [&](const nn::Progress& progress) {
+    if (log_every > 0 && progress.step % log_every == 0) console.say("step {}  loss {:.4f}", progress.step, progress.loss);
+    console.show_progress(progress, loader.size(), recipe.epochs);
+    return !interrupted;
+  };
+  options.on_epoch = [&](const nn::History& history) {
+    console.show_epoch(history, recipe.epochs, recipe.validation > 0 ? "validation" : "test");
+    return true;
+  };
+  stop_on_signals();
+  return nn::train(classifier.network, optimizer, loader, classifier.step_function(recipe.label_smoothing), options);
+}
+
+}  // namespace
+
+int train(const Arguments& arguments, const RecipeFlags& flags, app::Console& console) {
+  RunFolder folder(arguments);
+  data::Splits splits = load(arguments.source, false, console);
+  require(splits.train.size() > 0, "the data holds a test set, but no training set");
+  const std::string held_out_from = splits.test.size() == 0 ? fingerprint(splits.train) : "";
+  if (!held_out_from.empty()) splits = hold_out_test_set(splits.train, console);
+  const Recipe recipe = flags.resolve(splits.train.are_pictures() ? "classic" : "table",
+                                      folder.resumes() ? data::read_safetensors(folder.checkpoint()).metadata : data::Metadata());
+  manual_seed(recipe.seed);
+  Classifier classifier(recipe, splits.train);
+  classifier.blueprint.held_out_from = held_out_from;
+  folder.create();
+  console.say("{} the {} recipe on {} examples of shape {} in {} classes, with {} thread{}", folder.resumes() ? "Resuming" : "Training",
+              recipe.name, splits.train.size(), splits.train.inputs.shape().without(0), classifier.blueprint.classes.size(),
+              get_num_threads(), get_num_threads() == 1 ? "" : "s");
+
+  const nn::History history = fit(classifier, recipe, splits, folder, arguments.log_every, console);
+  require(!history.interrupted, "interrupted; to go on, run the same command with --resume --out {}", folder.path().string());
+  classifier.save(folder.model());
+
+  const Tensor probabilities = classifier.probabilities(splits.test);
+  const double accuracy = sum(argmax(probabilities, 1) == splits.test.labels.indices).item() / static_cast<double>(splits.test.size());
+  double seconds = 0;
+  for (const nn::Epoch& epoch : history.epochs) seconds += epoch.seconds;
+  console.say("Test accuracy {:.2f}% on {} examples, after {:.2f} s of training", 100 * accuracy, splits.test.size(), seconds);
+  console.say("Saved {}", folder.model().string());
+  console.print_result({{"test_accuracy", accuracy}, {"test_count", splits.test.size()}, {"train_seconds", seconds},
+                        {"epochs", history.epochs.size()}, {"held_out", !held_out_from.empty()}, {"model", folder.model().string()}});
+  return 0;
+}
+
+}  // namespace backtape::mnist

@@ -1,0 +1,26 @@
+#pragma once
+
+// What the workloads share. They use the public API alone, as a user's program would.
+
+#include <backtape/backtape.h>
+#include <benchmark/benchmark.h>
+
+namespace bt = backtape;
+
+namespace workloads {
+
+/// The training images as rows of bytes with their labels: MNIST from MNIST_DIR, or else Fashion-MNIST.
+const bt::data::Batch& digits();
+
+/// Shuffled batches of `digits()`, with pixels from 0 to 1, each image in the given shape.
+bt::data::DataLoader digit_loader(int64_t batch, const bt::Shape& image = {784});
+
+bt::nn::Sequential mlp(const std::vector<int64_t>& widths);
+
+/// Times steps of `loss()`, backward and an update, and fails unless the loss fell.
+void time_training(benchmark::State& state, bt::nn::Optimizer& optimizer, const std::function<bt::Tensor()>& loss);
+
+/// Registers `name`, timed by the wall clock. An Error marks it as failed.
+bool add(const std::string& name, const std::function<void(benchmark::State&)>& run);
+
+}  // namespace workloads

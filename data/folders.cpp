@@ -1,0 +1,170 @@
+#include <backtape/autograd/error.h>
+#include <backtape/data/folders.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <map>
+#include <optional>
+#include <set>
+
+namespace backtape::data {
+namespace {
+
+namespace fs = std::filesystem;
+using Words = std::initializer_list<std::string_view>;
+
+constexpr int kSearchDepth = 3;
+
+bool is_among(std::string_view word, Words words) { return std::ranges::find(words, word) != words.end(); }
+
+/// What a name such as "emnist-letters-train-images-idx3-ubyte.gz" says.
+struct Name {
+  explicit Name(const fs::path& path) {
+    std::string text = plain_name(path);
+    std::ranges::replace_if(text, [](char letter) { return letter == '_' || letter == '.' || letter == ' '; }, '-');
+    for (size_t begin = 0, end = 0; begin < text.size(); begin = end + 1) {
+      end = std::min(text.find('-', begin), text.size());
+      read(std::string_view(text).substr(begin, end - begin));
+    }
+    is_table = has_table_name(path);
+  }
+
+  void read(std::string_view word) {
+    if (is_among(word, {"train", "training", "test", "testing", "t10k"})) {
+      (word.starts_with("train") ? is_train : is_test) = true;
+    } else if (is_among(word, {"images", "imgs", "x", "labels", "y"})) {
+      (word == "labels" || word == "y" ? is_labels : is_inputs) = true;
+    } else if (word.starts_with("idx") || is_among(word, {"ubyte", "npy", "npz"})) {
+      is_array = true;
+    } else if (!is_array && !is_among(word, {"csv", "tsv", "txt"})) {
+      family += word;
+    }
+  }
+
+  std::string family;  // the words that tell one dataset from another
+  bool is_train = false;
+  bool is_test = false;
+  bool is_inputs = false;
+  bool is_labels = false;
+  bool is_array = false;
+  bool is_table = false;
+};
+
+bool holds_class_folders(const fs::path& folder) {
+  return std::ranges::count_if(visible_entries(folder), [](const fs::path& entry) {
+           if (const Name name(entry); !fs::is_directory(entry) || name.is_train || name.is_test) return false;
+           return std::ranges::any_of(visible_entries(entry), has_picture_name);
+         }) >= 2;
+}
+
+/// Candidate datasets, by their folder and family.
+class Search {
+ public:
+  using Key = std::pair<fs::path, std::string>;
+
+  void visit(const fs::path& folder, int depth) {
+    for (const fs::path& entry : visible_entries(folder)) {
+      const Name name(entry);
+      if (!fs::is_directory(entry)) {
+        // Kaggle puts each file inside a folder of its own name.
+        const bool is_wrapped = Name(folder).is_array || fs::path(plain_name(entry)).stem() == plain_name(folder) ||
+                                has_table_name(folder);
+        if (name.is_array || name.is_table) note(entry, name, is_wrapped ? folder.parent_path() : folder);
+      } else if (holds_class_folders(entry)) {
+        note(entry, name, folder);
+      } else if (depth > 1) {
+        visit(entry, depth - 1);
+      }
+    }
+  }
+
+  std::map<Key, DatasetFiles> found;
+
+ private:
+  void note(const fs::path& entry, const Name& name, const fs::path& home) {
+    const bool is_note = entry.extension() == ".txt" && !name.is_train && !name.is_test;
+    if (is_note || (name.is_table && name.is_labels) || name.family.find("submission") != std::string::npos) return;
+    DatasetFiles& files = found[{home, name.family}];
+    SetFiles& set = name.is_test ? files.test : files.train;
+    fs::path& slot = name.is_labels ? set.labels : set.inputs;
+    // Of a file and its gzipped or respelled twin, the first will do.
+    const bool is_twin = slot.empty() || has_table_name(slot) == name.is_table;
+    require(is_twin, "both {} and {} look like its data; name the one to read", slot.string(), entry.string());
+    if (slot.empty()) slot = entry;
+  }
+};
+
+void require_whole(const SetFiles& set) {
+  require(set.labels.empty() || !set.inputs.empty(), "the images that go with {} are missing", set.labels.string());
+  const Name name(set.inputs);
+  require(!name.is_array || !name.is_inputs || !set.labels.empty(), "the labels that go with {} are missing",
+          set.inputs.string());
+}
+
+DatasetFiles only_dataset(const std::map<Search::Key, DatasetFiles>& found) {
+  std::vector<DatasetFiles> candidates;
+  for (const auto& [key, files] : found) candidates.push_back(files);
+  // Stray tables, such as a list of class names, do not compete with a pair of training and test sets.
+  const auto is_half = [](const DatasetFiles& files) { return files.train.inputs.empty() || files.test.inputs.empty(); };
+  if (!std::ranges::all_of(candidates, is_half)) std::erase_if(candidates, is_half);
+  require(!candidates.empty(), "it holds no dataset: no IDX, CSV, NPY or NPZ files, and no folders of pictures");
+  std::vector<std::string> names;
+  for (const auto& [train, test] : candidates) {
+    names.push_back(std::max({train.inputs, test.inputs, train.labels, test.labels}, [](auto& a, auto& /*b*/) { return a.empty(); }).string());
+  }
+  require(candidates.size() == 1, "it holds several datasets; name one of {}", fmt::format("{}", fmt::join(names, ", ")));
+  return candidates[0];
+}
+
+}  // namespace
+
+std::string plain_name(const fs::path& path) {
+  std::string name = (path.has_filename() ? path : path.parent_path()).filename().string();
+  std::ranges::transform(name, name.begin(), [](unsigned char letter) { return std::tolower(letter); });
+  return name.ends_with(".gz") ? name.substr(0, name.size() - 3) : name;
+}
+
+bool has_table_name(const fs::path& path) {
+  return is_among(fs::path(plain_name(path)).extension().string(), {".csv", ".tsv", ".txt"});
+}
+
+bool has_picture_name(const fs::path& path) {
+  return is_among(fs::path(plain_name(path)).extension().string(), {".png", ".jpg", ".jpeg"});
+}
+
+std::vector<fs::path> visible_entries(const fs::path& folder) {
+  std::error_code error;
+  std::vector<fs::path> entries;
+  for (const fs::path& entry : fs::directory_iterator(folder, error)) {
+    const std::string name = plain_name(entry);
+    if (!name.starts_with('.') && !is_among(name, {"__macosx", "thumbs.db", "desktop.ini"})) entries.push_back(entry);
+  }
+  require(!error, "cannot list {}: {}", folder.string(), error.message());
+  std::ranges::sort(entries);
+  return entries;
+}
+
+DatasetFiles find_dataset(const fs::path& path) {
+  std::error_code error;
+  require(fs::exists(path, error), "there is no such file or folder");
+  DatasetFiles files{{path, {}}, {}};
+  Search search;
+  if (fs::is_directory(path)) {
+    if (!holds_class_folders(path)) {
+      search.visit(path, kSearchDepth);
+      files = only_dataset(search.found);
+    }
+  } else if (const Name name(path); name.is_array && (name.is_inputs || name.is_labels)) {
+    // One of several array files stands for its family; a test file, for the test set alone.
+    const fs::path folder = path.has_parent_path() ? path.parent_path() : ".";
+    search.visit(folder, 1);
+    for (const auto& [key, family] : search.found) {
+      if (key.second == name.family) files = {name.is_test ? SetFiles() : family.train, family.test};
+    }
+  }
+  require_whole(files.train);
+  require_whole(files.test);
+  return files;
+}
+
+}  // namespace backtape::data

@@ -1,0 +1,33 @@
+#pragma once
+
+// Which files in a folder make up a dataset, judged by their names.
+
+#include <filesystem>
+#include <vector>
+
+namespace backtape::data {
+
+/// Where one set of examples is stored.
+struct SetFiles {
+  std::filesystem::path inputs;  // an array, a table, an archive or a folder of classes
+  std::filesystem::path labels;  // empty if the inputs bring their own
+};
+
+struct DatasetFiles {
+  SetFiles train;
+  SetFiles test;
+};
+
+/// Throws if the folder holds no dataset, half of one, or several.
+DatasetFiles find_dataset(const std::filesystem::path& path);
+
+/// A folder's entries in order, without hidden ones and the litter of file managers.
+std::vector<std::filesystem::path> visible_entries(const std::filesystem::path& folder);
+
+/// The name in lower case, without ".gz".
+std::string plain_name(const std::filesystem::path& path);
+
+bool has_table_name(const std::filesystem::path& path);
+bool has_picture_name(const std::filesystem::path& path);
+
+}  // namespace backtape::data
