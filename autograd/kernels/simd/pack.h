@@ -83,11 +83,26 @@ struct Mask {
   hn::Mask<Tag> raw;
 
   HWY_INLINE bool all() const { return hn::AllTrue(Tag(), raw); }
+  /// One bit for each lane.
+  HWY_INLINE uint64_t bits() const {
+    uint8_t bytes[8];
+    hn::StoreMaskBits(Tag(), raw, bytes);
+    return Pack<T>::kLanes > 8 ? bytes[0] | bytes[1] << 8 : bytes[0];
+  }
   friend HWY_INLINE Mask operator&(Mask a, Mask b) { return {hn::And(a.raw, b.raw)}; }
   friend HWY_INLINE Mask operator|(Mask a, Mask b) { return {hn::Or(a.raw, b.raw)}; }
   friend HWY_INLINE Mask operator!(Mask a) { return {hn::Not(a.raw)}; }
   friend HWY_INLINE Pack<T> where(Mask mask, Pack<T> a, Pack<T> b) { return hn::IfThenElse(mask.raw, a.raw, b.raw); }
 };
+
+/// Stops the compiler from loading a value again for each use, which would double a tile's loads.
+template <class T>
+HWY_INLINE Pack<T> in_register(Pack<T> x) {
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_SSSE3
+  asm("" : "+v"(x.raw.raw));
+#endif
+  return x;
+}
 
 // The same words for single numbers, so that one formula serves integers too.
 template <class A, class B>
