@@ -31,11 +31,12 @@ namespace {
 
 /// One output of one entry, ordered so that the next to be swept comes first.
 struct Place {
-  std::uint64_t position;
-  Entry* entry;
-  std::uint32_t output;
+  std::uint64_t position = 0;
+  Entry* entry = nullptr;
+  std::size_t output = 0;
 
-  Place(Entry* at, std::uint32_t index) : position(at->position), entry(at), output(index) {}
+  Place() = default;
+  Place(Entry* at, std::size_t index) : position(at->position), entry(at), output(index) {}
   explicit Place(const Edge& edge) : Place(edge.entry.get(), edge.output) {}
   bool operator<(const Place& other) const {
     if (position != other.position) return position > other.position;
@@ -64,6 +65,33 @@ void accumulate(Tensor& total, Tensor term) {
   }
 }
 
+/// The gradients that wait for their entries. The first has a slot of its own, which spares a chain the tree.
+class Pending {
+ public:
+  bool empty() const { return !first_gradient_.defined() && others_.empty(); }
+  const Place& first() const { return first_gradient_.defined() ? first_place_ : others_.begin()->first; }
+
+  Tensor take_first() {
+    if (first_gradient_.defined()) return std::move(first_gradient_);
+    return std::move(others_.extract(others_.begin()).mapped());
+  }
+
+  void add(const Place& place, Tensor gradient) {
+    if (!place.entry->is_leaf() && (empty() || place < first())) {
+      if (first_gradient_.defined()) others_.emplace_hint(others_.begin(), first_place_, std::move(first_gradient_));
+      first_place_ = place;
+      first_gradient_ = std::move(gradient);
+    } else {
+      accumulate(first_gradient_.defined() && !(first_place_ < place) ? first_gradient_ : others_[place], std::move(gradient));
+    }
+  }
+
+ private:
+  Place first_place_;
+  Tensor first_gradient_;
+  Gradients others_;
+};
+
 class Sweep final : BackwardStep {
  public:
   Sweep(bool retain_graph, bool create_graph) : retain_graph_(retain_graph), mode_(create_graph) {}
@@ -76,7 +104,7 @@ class Sweep final : BackwardStep {
             "the upstream gradient has the shape {}, and the tensor {}",
             upstream.defined() ? upstream.shape() : Shape(), output.shape());
     roots_.push_back(output.impl().edge);
-    accumulate(pending_[Place(roots_.back())], upstream.defined() ? upstream.to(output.dtype()) : ones_like(output));
+    pending_.add(Place(roots_.back()), upstream.defined() ? upstream.to(output.dtype()) : ones_like(output));
   }
 
   /// Collects these inputs' gradients instead of filling `grad`s, and skips entries that lead to none.
@@ -107,13 +135,13 @@ class Sweep final : BackwardStep {
     const Override outside_checkpoint(keeper, nullptr);
     ++context.backward_count;
     while (!pending_.empty()) {
-      entry_ = pending_.begin()->first.entry;
+      entry_ = pending_.first().entry;
+      entry_->prefetch_inputs();
       grads_.resize(entry_->outputs().size());
-      while (!pending_.empty() && pending_.begin()->first.entry == entry_) {
-        const Place place = pending_.begin()->first;
-        grads_[place.output] = std::move(pending_.begin()->second);
-        pending_.erase(pending_.begin());
-        finish(place, grads_[place.output]);
+      while (!pending_.empty() && pending_.first().entry == entry_) {
+        const size_t output = pending_.first().output;
+        grads_[output] = pending_.take_first();
+        finish(Place(entry_, output), grads_[output]);
       }
       if (!entry_->is_leaf() && (!restricted_ || useful_.contains(Place(entry_, 0)))) run_rule();
       grads_.clear();
@@ -134,7 +162,7 @@ class Sweep final : BackwardStep {
       for (std::size_t i = 0; i < watch->hooks.size(); ++i) run_hook(*watch->hooks[i], gradient);
       if (watch->keeps_grad && !restricted_) add_to_grad(watch->grad, gradient);
     }
-    if (const auto found = wanted_.find(place); found != wanted_.end()) found->second = gradient;
+    if (restricted_ && wanted_.contains(place)) wanted_[place] = gradient;
   }
 
   static void run_hook(const Hook& registered, Tensor& gradient) {
@@ -187,13 +215,13 @@ class Sweep final : BackwardStep {
     if (gradient.shape() != wanted.shape) gradient = sum_to(gradient, wanted.shape);
     if (gradient.dtype() != wanted.dtype) gradient = gradient.to(wanted.dtype);
     if (context.observer != nullptr) notify_produced(gradient);
-    accumulate(pending_[Place(edge)], std::move(gradient));
+    pending_.add(Place(edge), std::move(gradient));
   }
 
   bool retain_graph_;
   GradModeGuard mode_;
   pool::Vector<Edge> roots_;  // they keep every reachable entry alive
-  Gradients pending_;
+  Pending pending_;
   Entry* entry_ = nullptr;
   pool::Vector<Tensor> grads_;  // of entry_'s results
 

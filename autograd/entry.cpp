@@ -29,7 +29,7 @@ Entry& Entry::create(const char* name, std::span<Tensor> results, std::span<cons
 
   for (std::uint32_t i = 0; i < results.size(); ++i) {
     TensorImpl& result = results[i].impl();
-    new (&entry->outputs()[i]) Output{result.shape, result.dtype, result.storage->id, nullptr};
+    new (&entry->outputs()[i]) Output(result);
     result.edge = {i == 0 ? Ref(entry) : Ref<Entry>::share(entry), i};
     result.requires_grad = true;
   }

@@ -19,6 +19,8 @@ struct Watch {
 };
 
 struct Output {
+  explicit Output(const TensorImpl& result) : shape(result.shape), dtype(result.dtype), storage_id(result.storage->id) {}
+
   Shape shape;
   DType dtype;
   std::uint64_t storage_id;
@@ -44,6 +46,12 @@ class Entry : public Counted {
   std::span<Edge> inputs() { return {reinterpret_cast<Edge*>(this + 1), input_count_}; }
   std::span<Output> outputs() { return {reinterpret_cast<Output*>(inputs().data() + input_count_), output_count_}; }
   void* rule() { return outputs().data() + output_count_; }
+  /// A long tape does not fit the nearer caches.
+  void prefetch_inputs() {
+    for (const Edge& edge : inputs()) {
+      for (int64_t at = 0; edge.entry && at < 256; at += 64) __builtin_prefetch(reinterpret_cast<char*>(edge.entry.get()) + at);
+    }
+  }
   /// Frees the rule and what it saved.
   void drop_rule();
 

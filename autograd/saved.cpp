@@ -5,25 +5,37 @@ namespace backtape {
 constinit thread_local detail::Keeper* detail::keeper = nullptr;
 
 Saved::Saved(const Tensor& tensor)
-    : elements_(tensor.detach()),
-      history_(tensor.requires_grad() ? tensor.impl().edge : detail::Edge()),
-      storage_id_(tensor.impl().storage->id),
-      version_(tensor.impl().storage->version.load(std::memory_order_relaxed)) {
-  if (detail::keeper == nullptr) return;
-  Saved plain;
-  plain.elements_ = std::exchange(elements_, Tensor());
-  plain.version_ = version_;
-  kept_elsewhere_ = std::make_shared<std::function<Tensor()>>(detail::keeper->keep(std::move(plain)));
+    : storage_(tensor.impl().storage),
+      data_(tensor.impl().data),
+      layout_(2 * tensor.dim()),
+      storage_id_(storage_->id),
+      version_(storage_->version.load(std::memory_order_relaxed)),
+      dtype_(tensor.dtype()) {
+  for (int64_t axis = 0; axis < tensor.dim(); ++axis) {
+    layout_[2 * axis] = tensor.shape()[axis];
+    layout_[2 * axis + 1] = tensor.strides()[axis];
+  }
+  if (detail::keeper != nullptr) {
+    kept_elsewhere_ = std::make_shared<std::function<Tensor()>>(detail::keeper->keep(*this));
+    storage_ = {};
+  }
+  if (tensor.requires_grad()) history_ = tensor.impl().edge;
 }
 
 Tensor Saved::elements() const {
-  if (kept_elsewhere_) return (*kept_elsewhere_)();
-  if (!elements_.defined()) return {};
-  require(elements_.impl().storage->version.load(std::memory_order_relaxed) == version_,
+  if (!storage_) return kept_elsewhere_ ? (*kept_elsewhere_)() : Tensor();
+  auto* const impl = new (pool::allocate(sizeof(detail::TensorImpl))) detail::TensorImpl(dtype_, storage_, data_);
+  Tensor values{detail::Ref(impl)};
+  for (size_t i = 0; i < layout_.size(); i += 2) {
+    impl->shape.push_back(layout_[i]);
+    impl->strides.push_back(layout_[i + 1]);
+  }
+  impl->measure();
+  require(storage_->version.load(std::memory_order_relaxed) == version_,
           "a tensor of shape {} that it needs was changed in place after the forward pass (did an optimizer "
           "step come before backward?)",
-          elements_.shape());
-  return elements_;
+          impl->shape);
+  return values;
 }
 
 Tensor Saved::operator*() const {
@@ -40,10 +52,9 @@ Tensor Saved::operator*() const {
       }
     }
   }
-  Tensor result = values.detach();
-  result.impl().requires_grad = static_cast<bool>(edge.entry);
-  result.impl().edge = std::move(edge);
-  return result;
+  values.impl().requires_grad = static_cast<bool>(edge.entry);
+  values.impl().edge = std::move(edge);
+  return values;
 }
 
 }  // namespace backtape

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <backtape/autograd/entry.h>
+#include <backtape/autograd/kernels/pool.h>
 
 namespace backtape {
 
@@ -38,12 +39,15 @@ class Saved {
  private:
   Tensor elements() const;
 
-  // A handle of its own, without history. The caller's could come to own the entry that owns this.
-  Tensor elements_;
+  // Not the caller's handle, which could come to own the entry that owns this, and is larger.
+  detail::Ref<detail::Storage> storage_;
+  std::byte* data_ = nullptr;
+  pool::Vector<int64_t> layout_;  // each axis's size and stride
   std::shared_ptr<std::function<Tensor()>> kept_elsewhere_;
   detail::Edge history_;
   std::uint64_t storage_id_ = 0;
   std::uint32_t version_ = 0;
+  DType dtype_ = kFloat32;
 };
 
 /// Keeps a tensor for a backward rule. It costs nothing while recording is off.

@@ -15,10 +15,20 @@ inline constexpr int64_t kMaxRank = 8;
 /// A short list of sizes, strides or axes, held inline.
 class Shape {
  public:
-  Shape() = default;
+  Shape() {}  // NOLINT(modernize-use-equals-default): that would fill the unused items
+  Shape(const Shape& other) { *this = other; }
+  // Item by item: a wide load of items that were just written one at a time would stall.
+  Shape& operator=(const Shape& other) {  // NOLINT(bugprone-unhandled-self-assignment)
+    size_ = other.size_;
+    for (int64_t i = 0; i < kMaxRank && i < other.size_; ++i) items_[i] = other.items_[i];
+    return *this;
+  }
+  ~Shape() = default;
   template <std::integral... Sizes>
     requires(sizeof...(Sizes) <= kMaxRank && (!std::same_as<Sizes, bool> && ...))
-  Shape(Sizes... sizes) : size_(sizeof...(sizes)), items_{static_cast<int64_t>(sizes)...} {}
+  Shape(Sizes... sizes) {
+    ((items_[size_++] = static_cast<int64_t>(sizes)), ...);
+  }
   explicit Shape(std::span<const int64_t> sizes) {
     for (const int64_t size : sizes) push_back(size);
   }
@@ -60,7 +70,7 @@ class Shape {
 
  private:
   int64_t size_ = 0;
-  int64_t items_[kMaxRank] = {};
+  int64_t items_[kMaxRank];
 };
 
 /// "[2, 3]".

@@ -25,6 +25,8 @@ struct Edge {
 };
 
 struct TensorImpl : Counted {
+  /// A single element.
+  TensorImpl(DType type, Ref<Storage> memory, std::byte* first);
   TensorImpl(const Shape& sizes, const Shape& steps, DType type, Ref<Storage> memory, std::byte* first);
   /// The same elements in the same layout, with no history.
   TensorImpl(const TensorImpl& other);
@@ -45,6 +47,14 @@ struct TensorImpl : Counted {
   Shape shape;
   Shape strides;
 
+  /// Works out `numel` and `contiguous`.
+  void measure() {
+    for (int64_t axis = shape.size() - 1; axis >= 0; --axis) {
+      contiguous &= shape[axis] == 1 || strides[axis] == numel;
+      numel *= shape[axis];
+    }
+    contiguous |= numel == 0;
+  }
   static void destroy(TensorImpl* impl);
 };
 

@@ -43,12 +43,10 @@ void Storage::destroy(Storage* storage) { pool::release(storage, storage->block_
 
 TensorImpl::TensorImpl(const Shape& sizes, const Shape& steps, DType type, Ref<Storage> memory, std::byte* first)
     : dtype(type), data(first), storage(std::move(memory)), shape(sizes), strides(steps) {
-  for (int64_t axis = shape.size() - 1; axis >= 0; --axis) {
-    contiguous &= shape[axis] == 1 || strides[axis] == numel;
-    numel *= shape[axis];
-  }
-  contiguous |= numel == 0;
+  measure();
 }
+
+TensorImpl::TensorImpl(DType type, Ref<Storage> memory, std::byte* first) : dtype(type), data(first), storage(std::move(memory)) {}
 
 TensorImpl::TensorImpl(const TensorImpl& other)
     : Counted(),

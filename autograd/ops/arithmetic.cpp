@@ -61,7 +61,10 @@ Tensor sub(const Operand& a, const Operand& b) {
 Tensor mul(const Operand& a, const Operand& b) {
   const Pair pair("mul", a, b);
   const auto times = [](const Tensor& own, const Tensor& other) {
-    return wrt(own, [other = save_for(own, other)](const Tensor& grad) { return grad * *other; });
+    return wrt(own, [other = save_for(own, other)](const Tensor& grad) {
+      if (is_grad_enabled()) return grad * *other;
+      return detail::map(grad.dtype(), {kernels::of(grad.dtype()).binary[Binary::Mul]}, grad, *other);
+    });
   };
   return record("mul", pair.compute(Binary::Mul), times(pair.a(), pair.b()), times(pair.b(), pair.a()));
 }

@@ -20,9 +20,8 @@ DType result_type(const Operand& a, const Operand& b) {
   return rank_of(a) > rank_of(b) ? first : second;
 }
 
-Promoted::Promoted(const Operand& operand, DType type) : tensor_(operand.tensor) {
-  if (tensor_ != nullptr && tensor_->dtype() == type) return;
-  converted_ = tensor_ != nullptr ? tensor_->to(type) : full({}, operand.number, type);
+void Promoted::convert(const Operand& operand, DType type) {
+  converted_ = operand.tensor != nullptr ? operand.tensor->to(type) : full({}, operand.number, type);
   tensor_ = &converted_;
 }
 

@@ -13,13 +13,17 @@ DType result_type(const Operand& a, const Operand& b);
 /// An operand as a tensor of the given type. It converts, and records that, only if it must.
 class Promoted {
  public:
-  Promoted(const Operand& operand, DType type);
+  Promoted(const Operand& operand, DType type) : tensor_(operand.tensor) {
+    if (tensor_ == nullptr || tensor_->dtype() != type) convert(operand, type);
+  }
   Promoted(const Promoted&) = delete;
   Promoted& operator=(const Promoted&) = delete;
 
   const Tensor& operator*() const { return *tensor_; }
 
  private:
+  void convert(const Operand& operand, DType type);
+
   Tensor converted_;
   const Tensor* tensor_;
 };

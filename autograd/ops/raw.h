@@ -13,16 +13,21 @@ void map_strided(const Tensor& out, const kernels::Map& function, std::span<cons
 /// A tensor of the inputs' broadcast shape, laid out like the first of them that has all its elements.
 Tensor allocate_result(DType type, std::span<const Tensor* const> inputs);
 
+/// One call of the kernel on contiguous tensors of one shape, unless threads would be quicker.
+template <class... Tensors>
+bool map_at_once(const Tensor& out, const kernels::Map& function, const Tensors&... inputs) {
+  if (out.numel() * function.cycles_per_8 >= 16 * kernels::kCyclesPerShare || function.kernel == nullptr) return false;
+  const void* const arrays[] = {data(inputs)...};
+  function.kernel(out.numel(), data(out), arrays, function.parameter);
+  return true;
+}
+
 /// Computes `out` element by element from inputs that broadcast to its shape.
 template <class... Tensors>
 void map_into(const Tensor& out, const kernels::Map& function, const Tensors&... inputs) {
   const bool plain = out.is_contiguous() && ((inputs.is_contiguous() && inputs.shape() == out.shape()) && ...);
-  if (plain && out.numel() * function.cycles_per_8 < 16 * kernels::kCyclesPerShare && function.kernel != nullptr) {
-    const void* const arrays[] = {data(inputs)...};
-    return function.kernel(out.numel(), data(out), arrays, function.parameter);
-  }
   const Tensor* const list[] = {&inputs...};
-  map_strided(out, function, list);
+  if (!plain || !map_at_once(out, function, inputs...)) map_strided(out, function, list);
 }
 
 template <class... Tensors>
@@ -30,8 +35,18 @@ Tensor map(DType type, const kernels::Map& function, const Tensor& first, const 
   const Tensor* const list[] = {&first, &others...};
   const bool alike = first.is_contiguous() && ((others.shape() == first.shape()) && ...);
   Tensor result = alike ? allocate_as(first, type) : allocate_result(type, list);
-  map_into(result, function, first, others...);
+  if (!alike || !(others.is_contiguous() && ...) || !map_at_once(result, function, first, others...)) {
+    map_strided(result, function, list);
+  }
   return result;
+}
+
+/// `map` for the one rule that reads an upstream gradient, which it overwrites if nothing else can see it.
+template <class... Tensors>
+Tensor map_over(const Tensor& grad, const kernels::Map& function, const Tensors&... others) {
+  if (!grad.is_sole_owner() || !is_dense(grad)) return map(grad.dtype(), function, grad, others...);
+  map_into(grad, function, grad, others...);
+  return grad;
 }
 
 /// Broadcasts and converts `from` into `to`. They must not overlap.

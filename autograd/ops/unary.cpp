@@ -34,7 +34,7 @@ Tensor apply(const UnaryOp& op, const Input& x, double p = 0) {
   return record(op.name, std::move(y), wrt(x, [&op, p, kept = std::move(kept)](const Tensor& g) {
                   if (is_grad_enabled()) return op.gradient(g, *kept, p);
                   const kernels::Map fused{kernels::of(g.dtype()).unary_gradient[op.kernel], p, op.cycles_per_8()};
-                  return detail::map(g.dtype(), fused, g, *kept);
+                  return detail::map_over(g, fused, *kept);
                 }));
 }
 
