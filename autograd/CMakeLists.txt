@@ -3,7 +3,7 @@ find_package(Threads REQUIRED)
 find_package(Eigen3 REQUIRED NO_MODULE)
 find_path(BACKTAPE_HIGHWAY_DIR hwy/highway.h REQUIRED)  # only its headers are used
 
-backtape_glob(sources *.cpp ops/*.cpp kernels/*.cpp)
+backtape_glob(sources *.cpp ops/*.cpp tools/*.cpp kernels/*.cpp)
 backtape_library(autograd ${sources})
 target_link_libraries(backtape_autograd PUBLIC fmt::fmt PRIVATE Threads::Threads)
 

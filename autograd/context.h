@@ -22,6 +22,7 @@ class OpScope;
 namespace detail {
 
 class Entry;
+class Keeper;
 
 /// Sees each op that its thread runs while it lives. Observers nest.
 class Observer {
@@ -44,6 +45,7 @@ struct Context {
   const OpScope* op = nullptr;  // the outermost one
   Observer* observer = nullptr;
   Entry* running_entry = nullptr;  // whose backward rule runs
+  const Keeper* recomputing = nullptr;  // set while a checkpoint runs its function again
   Location layer_caller;           // the user's line, while a built-in layer runs
   std::uint64_t tape_position = 0;
   std::uint64_t backward_count = 0;

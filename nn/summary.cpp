@@ -1,7 +1,5 @@
+#include <backtape/autograd/tools/tape_views.h>
 #include <backtape/nn/module.h>
-
-#include <algorithm>
-#include <array>
 
 namespace backtape::nn {
 
@@ -17,21 +15,12 @@ std::string summary(const Module& model) {
     total += parameter.numel();
     if (parameter.requires_grad()) trainable += parameter.numel();
   }
-  std::vector<std::array<std::string, 4>> rows = {{"Path", "Module", "Parameters", "Count"}};
+  std::vector<std::vector<std::string>> rows = {{"Path", "Module", "Parameters", "Count"}};
   for (const auto& [path, module] : model.named_modules()) {
     const auto& [shapes, count] = owned[path];
     rows.push_back({path, module->describe(), shapes, count == 0 ? "" : std::to_string(count)});
   }
-  std::array<size_t, 4> widths{};
-  for (const auto& row : rows) {
-    for (size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], row[i].size());
-  }
-  std::string text;
-  for (const auto& row : rows) {
-    text += fmt::format("{:{}}  {:{}}  {:{}}  {:>{}}", row[0], widths[0], row[1], widths[1], row[2], widths[2], row[3], widths[3]);
-    text.replace(text.find_last_not_of(' ') + 1, std::string::npos, "\n");
-  }
-  return text + fmt::format("{} parameters, {} of them trainable\n", total, trainable);
+  return detail::format_table(rows, 3) + fmt::format("{} parameters, {} of them trainable\n", total, trainable);
 }
 
 }  // namespace backtape::nn

@@ -1,1 +1,36 @@
+find_package(GTest REQUIRED)
+find_package(Eigen3 REQUIRED NO_MODULE)
+include(GoogleTest)
 
+add_library(backtape_test_support STATIC support/support.cpp)
+target_include_directories(backtape_test_support PUBLIC ${PROJECT_SOURCE_DIR})
+target_link_libraries(backtape_test_support PUBLIC backtape::backtape GTest::gmock GTest::gtest_main Eigen3::Eigen)
+target_compile_definitions(backtape_test_support PUBLIC
+  BACKTAPE_SOURCE_DIR="${PROJECT_SOURCE_DIR}" BACKTAPE_BIN_DIR="${CMAKE_RUNTIME_OUTPUT_DIRECTORY}")
+target_compile_options(backtape_test_support PUBLIC -O0)  # the tests' own code only has to compile quickly
+
+# Each folder is one program.
+function(backtape_tests folder)
+  backtape_glob(sources ${folder}/*.cpp)
+  add_executable(test_${folder} ${sources})
+  target_link_libraries(test_${folder} PRIVATE backtape_test_support ${ARGN})
+  set_target_properties(test_${folder} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+  gtest_discover_tests(test_${folder} TEST_PREFIX ${folder}. DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES
+                       PROPERTIES LABELS ${folder} TIMEOUT 600)
+endfunction()
+
+backtape_tests(autograd backtape_op_table)
+backtape_tests(threads)
+backtape_tests(nn)
+backtape_tests(data)
+if(NOT BACKTAPE_SANITIZE)
+  backtape_tests(memory)  # it replaces malloc, as the sanitizers do
+endif()
+if(BACKTAPE_BUILD_APPS)
+  find_package(PkgConfig REQUIRED)
+  pkg_check_modules(HTTPLIB REQUIRED IMPORTED_TARGET cpp-httplib)
+  backtape_tests(apps backtape_mnist PkgConfig::HTTPLIB)
+  add_dependencies(test_apps backtape-mnist)
+endif()
+find_package(ZLIB REQUIRED)
+target_link_libraries(backtape_test_support PUBLIC ZLIB::ZLIB)

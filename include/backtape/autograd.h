@@ -6,3 +6,7 @@
 #include <backtape/autograd/kernels/parallel.h>
 #include <backtape/autograd/kernels/pool.h>
 #include <backtape/autograd/ops.h>
+#include <backtape/autograd/tools/checkpoint.h>
+#include <backtape/autograd/tools/gradcheck.h>
+#include <backtape/autograd/tools/observers.h>
+#include <backtape/autograd/tools/tape_views.h>

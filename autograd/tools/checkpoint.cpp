@@ -1,0 +1,77 @@
+#include <backtape/autograd/ops/random.h>
+#include <backtape/autograd/ops/raw.h>
+#include <backtape/autograd/saved.h>
+#include <backtape/autograd/tools/checkpoint.h>
+
+namespace backtape {
+namespace {
+
+size_t fingerprint(const Tensor& value) {
+  const Tensor plain = detail::row_major(value);
+  return std::hash<std::string_view>()({detail::data<char>(plain), static_cast<size_t>(plain.nbytes())});
+}
+
+/// Lives as long as any rule that may ask it for a saved value.
+class Recomputation : public detail::Keeper, public std::enable_shared_from_this<Recomputation> {
+ public:
+  Recomputation(TensorFunction function, const Tensors& inputs) : function_(std::move(function)) {
+    for (const Tensor& input : inputs) inputs_.emplace_back(Saved(input.detach()), input.requires_grad());
+  }
+
+  Tensor run_first(const Tensors& inputs) {
+    const detail::Override keeping(detail::keeper, this);
+    Tensor result = function_(inputs);
+    fingerprint_ = fingerprint(result);
+    return result;
+  }
+
+  std::function<Tensor()> keep(Saved elements) override {
+    if (detail::context.recomputing == this) {
+      if (const auto slot = filled_ < slots_.size() ? slots_[filled_].lock() : nullptr) *slot = std::move(elements);
+      ++filled_;
+      return {};
+    }
+    // Each rule owns its slots, so recomputed values go one by one as backward passes.
+    auto slot = std::make_shared<Saved>();
+    slots_.push_back(slot);
+    return [self = shared_from_this(), slot] {
+      if (!self->recomputed_) self->run_again();
+      const NoGradGuard without_history;
+      return **slot;
+    };
+  }
+
+ private:
+  void run_again() {
+    Tensors inputs;
+    for (const auto& [saved, wanted] : inputs_) inputs.push_back(saved->detach().requires_grad_(wanted));
+    const GradModeGuard recording(true);
+    const detail::Override keeping(detail::keeper, this);
+    const detail::Override again(detail::context.recomputing, this);
+    const detail::Override same_draws(default_generator(), generator_);
+    filled_ = 0;
+    require(fingerprint(function_(inputs)) == fingerprint_ && filled_ == slots_.size(),
+            "the function in a checkpoint gave another result when it ran again; did its weights or mode change, "
+            "or does it draw from a Generator of its own?");
+    recomputed_ = true;
+  }
+
+  TensorFunction function_;
+  std::vector<std::pair<Saved, bool>> inputs_;
+  Generator generator_ = default_generator();
+  size_t fingerprint_ = 0;
+  std::vector<std::weak_ptr<Saved>> slots_;
+  size_t filled_ = 0;
+  bool recomputed_ = false;
+};
+
+}  // namespace
+
+Tensor checkpoint(const TensorFunction& function, const Tensors& inputs) {
+  if (!is_grad_enabled()) return function(inputs);
+  return std::make_shared<Recomputation>(function, inputs)->run_first(inputs);
+}
+
+Tensor checkpoint(const TensorFunction& function, const Tensor& input) { return checkpoint(function, Tensors{input}); }
+
+}  // namespace backtape

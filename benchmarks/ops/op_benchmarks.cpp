@@ -1,0 +1,84 @@
+#include "benchmarks/ops/op_benchmarks.h"
+
+#include <benchmark/benchmark.h>
+
+#include <algorithm>
+
+#include "benchmarks/workloads/training.h"
+
+namespace ops {
+namespace {
+
+using namespace backtape;
+
+struct Setup {
+  const table::Row* row;
+  table::Sizes sizes;
+  DType type;
+  bool transposed;
+
+  Tensors inputs() const {
+    Tensors all = table::make_inputs(table::draws_for(*row, sizes), type);
+    if (transposed) all[0] = all[0].detach().mT().contiguous().mT().detach().requires_grad_(all[0].requires_grad());
+    return all;
+  }
+};
+
+/// The multiplications and additions of a product, which has none if the row is not one.
+double arithmetic(const std::string& name, const Tensors& inputs, const Tensor& result) {
+  const auto elements = static_cast<double>(result.numel());
+  if (name.starts_with("conv")) return 2 * elements * static_cast<double>(inputs[1][0].numel());
+  const bool is_product = name.starts_with("matmul") || name.starts_with("linear");
+  return is_product ? 2 * elements * static_cast<double>(inputs[0].size(-1)) : 0;
+}
+
+void count_work(benchmark::State& state, const Setup& setup, const Tensors& inputs, const Tensor& result, bool backward) {
+  const auto rate = [](double amount) { return benchmark::Counter(amount / 1e9, benchmark::Counter::kIsIterationInvariantRate); };
+  int64_t bytes = result.nbytes();
+  for (const Tensor& input : inputs) bytes += input.nbytes();
+  const double operations = arithmetic(setup.row->name, inputs, result);
+  const bool is_view = result.impl().storage.get() == inputs[0].impl().storage.get();
+  if (operations > 0) {
+    state.counters["GFLOP"] = rate(backward ? 2 * operations : operations);
+  } else if (!is_view) {
+    state.counters["GB"] = rate(static_cast<double>(bytes));
+  }
+}
+
+void forward(benchmark::State& state, const Setup& setup) {
+  const Tensors inputs = setup.inputs();
+  for ([[maybe_unused]] auto iteration : state) benchmark::DoNotOptimize(setup.row->run(inputs));
+  count_work(state, setup, inputs, setup.row->run(inputs), false);
+}
+
+void backward(benchmark::State& state, const Setup& setup) {
+  const Tensors inputs = setup.inputs();
+  const Tensor result = setup.row->run(inputs);
+  const Tensor upstream = rand_like(result);
+  for ([[maybe_unused]] auto iteration : state) {
+    result.backward(upstream, {.retain_graph = true});
+    for (const Tensor& input : inputs) input.set_grad({});
+  }
+  count_work(state, setup, inputs, result, true);
+}
+
+}  // namespace
+
+void register_all(const Choice& choice) {
+  for (const table::Row& row : table::rows()) {
+    if (!choice.names.empty() && std::ranges::count(choice.names, row.name) == 0) continue;
+    const Tensors sample = table::make_inputs(table::cases_of(row)[0].draws, kFloat32);
+    const bool has_gradient = row.run(sample).requires_grad();
+    for (const table::Sizes sizes : choice.sizes) {
+      for (const std::string& layout : choice.layouts) {
+        const Setup setup{&row, sizes, choice.type, layout == "transposed"};
+        if (setup.transposed && sample[0].dim() < 2) continue;
+        const std::string name = fmt::format("op/{}/{}x{}x{}/{}", row.name, sizes.r, sizes.c, sizes.k, layout);
+        workloads::add(name + "/forward", [=](benchmark::State& state) { forward(state, setup); });
+        if (has_gradient) workloads::add(name + "/backward", [=](benchmark::State& state) { backward(state, setup); });
+      }
+    }
+  }
+}
+
+}  // namespace ops

@@ -1,0 +1,170 @@
+// Everything that is checked for every row of the op table.
+
+#include <fstream>
+#include <set>
+
+#include "tests/support/support.h"
+#include "tests/table/table.h"
+
+namespace backtape::table {
+namespace {
+
+/// Where backtape deliberately accepts or refuses other shapes than PyTorch; docs/from-pytorch.md says why.
+const std::set<std::string> kOtherVerdict = {};
+
+/// PyTorch's digest of a case, or nothing if it threw.
+std::optional<Tensor> fixture(const std::string& name) {
+  std::ifstream file(BACKTAPE_SOURCE_DIR "/tests/fixtures/ops.txt");
+  for (std::string line; std::getline(file, line);) {
+    if (!line.starts_with(name + " ")) continue;
+    if (line.ends_with("error")) return std::nullopt;
+    std::vector<double> numbers;
+    std::istringstream words(line.substr(name.size()));
+    for (std::string word; words >> word;) numbers.push_back(std::stod(word));
+    return tensor(numbers);
+  }
+  fail("{} has no fixture; run tests/fixtures/make_op_fixtures.py", name);
+}
+
+Tensor probe(const Tensor& values, std::uint64_t seed) { return sum(values.to(kFloat64) * Draw{values.shape(), -2, 2, '%'}.make(seed)); }
+
+/// The result, then the gradient of its probe by each input that requires one.
+Tensors results_of(const Row& row, const Tensors& inputs, bool create_graph = false) {
+  Tensors results = {row.run(inputs)};
+  if (!results[0].requires_grad()) return results;
+  Tensors wanted;
+  std::ranges::copy_if(inputs, std::back_inserter(wanted), &Tensor::requires_grad);
+  std::ranges::copy(grad(probe(results[0], 100), wanted, {.create_graph = create_graph, .allow_unused = true}), std::back_inserter(results));
+  return results;
+}
+
+Tensor digest(const Tensors& results) {
+  std::vector<double> numbers(results[0].shape().begin(), results[0].shape().end());
+  numbers.insert(numbers.begin(), static_cast<double>(results[0].dim()));
+  for (const Tensor& result : results) numbers.push_back(probe(result, &result == results.data() ? 100 : 200).item());
+  return tensor(numbers);
+}
+
+/// The same values with the axes reversed in memory, and perhaps with gaps.
+Tensor relaid(const Tensor& x, bool with_gaps) {
+  Shape reversed;
+  for (int64_t axis = x.dim(); axis-- > 0;) reversed.push_back(axis);
+  const Tensor turned = x.detach().permute(reversed).contiguous();
+  return (with_gaps ? stack({turned, zeros_like(turned)}, -1).contiguous()[{Ellipsis, 0}] : turned).permute(reversed).detach().requires_grad_(x.requires_grad());
+}
+
+void expect_alike(const Tensors& found, const Tensors& expected, double tolerance) {
+  ASSERT_EQ(found.size(), expected.size());
+  for (size_t i = 0; i < found.size(); ++i) EXPECT_MATCH(found[i], expected[i], tolerance) << "in result " << i;
+}
+
+struct Op : testing::TestWithParam<size_t> {
+  const Row& row = rows()[GetParam()];
+  const std::vector<Case> cases = cases_of(row);
+};
+
+TEST_P(Op, AgreesWithPyTorchInEveryShapeLayoutAndType) {
+  for (const Case& one : cases) {
+    const std::string name = row.name + "/" + one.name;
+    SCOPED_TRACE(name);
+    const Tensors inputs = make_inputs(one.draws, kFloat64);
+    const std::optional<Tensor> expected = fixture(name);
+    if (expected.has_value() == kOtherVerdict.contains(name)) {
+      EXPECT_THAT(error_of([&] { row.run(inputs); }), testing::ContainsRegex(R"(^[a-z_+*/=0-9-]+: .*(\[|index).*called at .*rows.cpp)"));
+      continue;
+    }
+    Tensors results;
+    EXPECT_NO_THROW(results = results_of(row, inputs));
+    if (!expected || results.empty()) continue;
+    EXPECT_MATCH(digest(results), *expected, 1e-9);
+    for (const bool with_gaps : {false, true}) {
+      Tensors others;
+      for (const Tensor& input : inputs) others.push_back(relaid(input, with_gaps));
+      expect_alike(results_of(row, others), results, 1e-10);
+    }
+
+    Tensors singles = make_inputs(one.draws, kFloat32);
+    Tensors doubles;
+    for (const Tensor& x : singles) doubles.push_back(is_floating(x.dtype()) ? x.detach().to(kFloat64).requires_grad_(x.requires_grad()) : x);
+    expect_alike(results_of(row, singles), results_of(row, doubles), one.name == "large" ? 1e-3 : 5e-5);
+  }
+}
+
+TEST_P(Op, IgnoresTheThreadCount) {
+  const Tensors inputs = make_inputs(cases.back().draws, kFloat32);
+  const Threads one(1);
+  const Tensors alone = results_of(row, inputs);
+  const Threads three(3);
+  for (size_t i = 0; const Tensor& result : results_of(row, inputs)) EXPECT_TRUE(identical(result, alone[i++]));
+}
+
+TEST_P(Op, HasRightDerivativesForEachSubsetOfItsInputs) {
+  const Tensors inputs = make_inputs(cases[0].draws, kFloat64);
+  const Tensor value = row.run(inputs);
+  EXPECT_EQ(value.requires_grad(), is_floating(value.dtype()));
+  if (!value.requires_grad()) return;
+  expect_alike(results_of(row, inputs, true), results_of(row, inputs), 1e-12);
+  const GradcheckReport second = gradgradcheck(row.run, inputs);
+  EXPECT_TRUE(second) << to_string(second);
+  for (unsigned subset = 1; subset < 1U << inputs.size(); ++subset) {
+    Tensors some;
+    for (const Tensor& x : inputs) some.push_back((subset >> some.size() & 1) != 0 ? x : x.detach());
+    if (std::ranges::count_if(some, &Tensor::requires_grad) != std::popcount(subset)) continue;
+    const GradcheckReport first = gradcheck(row.run, some, {.atol = 1e-7, .rtol = 1e-6});
+    EXPECT_TRUE(first) << to_string(first);
+  }
+}
+
+TEST_P(Op, TakesOneTensorInSeveralPlaces) {
+  const std::vector<Draw>& draws = cases[0].draws;
+  const Tensors inputs = make_inputs(draws, kFloat64);
+  const auto sharing = [&](const Tensor& x, bool copies) {
+    Tensors shared = inputs;
+    for (size_t i = 0; i < draws.size(); ++i) {
+      if (draws[i].kind == 'f' && draws[i].shape == x.shape()) shared[i] = copies ? x.clone() : x;
+    }
+    const Tensor value = row.run(shared);
+    return Tensors{value, grad(probe(value, 100), x, {.allow_unused = true})};
+  };
+  const Tensor x = Draw{draws.back().shape, 0.3, 2}.make(9);
+  expect_alike(sharing(x, false), sharing(x, true), 1e-12);
+}
+
+INSTANTIATE_TEST_SUITE_P(, Op, testing::Range(size_t{0}, rows().size()), [](const auto& index) { return rows()[index.param].name; });
+
+TEST(Ops, RandomExpressionsMatchFiniteDifferences) {
+  using Binary = Tensor (*)(const Tensor&, const Tensor&);
+  static constexpr Binary kSteps[] = {
+      [](const Tensor& a, const Tensor& b) { return a + b; },
+      [](const Tensor& a, const Tensor& b) { return a * tanh(b); },
+      [](const Tensor& a, const Tensor& b) { return a / (1 + b * b); },
+      [](const Tensor& a, const Tensor& b) { return sin(a) - mean(b, 0); },
+      [](const Tensor& a, const Tensor& b) { return matmul(softmax(matmul(a, b.mT()), 0), b); },
+      [](const Tensor& a, const Tensor& b) { return cat({a[Slice(1)], silu(b[Slice(0, 1)])}); },
+      [](const Tensor& a, const Tensor& b) { return a.mT().reshape(a.shape()) * sigmoid(logsumexp(b, 1, true)); },
+      [](const Tensor& a, const Tensor& b) { return where(arange(3) == 1, flip(a, {0}), cumsum(b, 1) / 2); },
+      [](const Tensor& a, const Tensor& b) {
+        Tensor copy = a.clone();
+        copy[{Slice(), 0}] *= cos(b[{Slice(), 2}]);
+        return copy += copy[0];
+      }};
+  for (std::uint64_t seed = 0; seed < 60; ++seed) {
+    const auto expression = [seed](const Tensor& x, const Tensor& y) {
+      Generator generator(seed);
+      Tensors values = {x, y.expand(x.shape())};
+      for (int step = 0; step < 8; ++step) {
+        const Tensor& other = values[generator.below(std::ssize(values))];
+        values.push_back(kSteps[generator.below(std::size(kSteps))](values[values.size() - 1 - generator.below(2)], other));
+      }
+      return values.back();
+    };
+    const Tensors inputs = {Draw{{2, 3}, -1, 1}.make(seed), Draw{{3}, -1, 1}.make(seed + 100)};
+    for (const auto& check : {gradcheck, gradgradcheck}) {
+      const GradcheckReport report = check(expression, inputs, {});
+      EXPECT_TRUE(report) << "seed " << seed << ": " << to_string(report);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace backtape::table

@@ -1,0 +1,59 @@
+// The product's many paths: tile sizes, packing, skipped zeros and threads.
+
+#include <Eigen/Core>
+
+#include "tests/support/support.h"
+
+namespace backtape {
+namespace {
+
+Tensor product_by_eigen(const Tensor& a, const Tensor& b) {
+  using Matrix = Eigen::Matrix<double, Eigen::Dynamic, Eigen::Dynamic, Eigen::RowMajor>;
+  const std::vector<double> left = a.to_vector<double>();
+  const std::vector<double> right = b.to_vector<double>();
+  const Tensor result = zeros({a.size(0), b.size(1)}, kFloat64);
+  Eigen::Map<Matrix>(result.mutable_span<double>().data(), a.size(0), b.size(1)) =
+      Eigen::Map<const Matrix>(left.data(), a.size(0), a.size(1)) * Eigen::Map<const Matrix>(right.data(), b.size(0), b.size(1));
+  return result;
+}
+
+/// Row-major, column-major, or with gaps along both axes.
+Tensor random_matrix(int64_t rows, int64_t columns, DType type, double density, Generator& generator) {
+  const auto draw = [&](const Shape& shape) { return randn(shape, type, generator) * (rand(shape, generator) < density); };
+  const int64_t layout = generator.below(5);
+  if (layout == 0) return draw({rows, columns + 3, 2})[{Slice(), Slice(3), 1}];
+  return layout <= 2 ? draw({rows, columns}) : draw({columns, rows}).mT();
+}
+
+TEST(Product, MatchesEigenAndIgnoresTheThreadCount) {
+  Generator generator(7);
+  for (int trial = 0; trial < 160; ++trial) {
+    const auto size = [&](int64_t axis) { return 1 + generator.below(trial % 3 == axis ? 700 : trial % 4 == 0 ? 9 : 75); };
+    const Shape sizes = {size(0), size(1), size(2)};
+    const DType type = trial % 5 == 0 ? kFloat64 : kFloat32;
+    const Tensor a = random_matrix(sizes[0], sizes[2], type, trial % 2 == 0 ? 1 : 0.15, generator);
+    const Tensor b = random_matrix(sizes[2], sizes[1], type, 1, generator);
+    const Tensor bias = randn({sizes[1]}, type, generator);
+    SCOPED_TRACE(fmt::format("{} {}, strides {} and {}", type, sizes, a.strides(), b.strides()));
+    const Threads one(1);
+    const Tensor alone = linear(a, b.mT(), bias);
+    ASSERT_TRUE(matches(alone, product_by_eigen(a, b) + bias, type == kFloat32 ? 1e-4 : 1e-12));
+    const Threads many(2 + trial % 4);
+    ASSERT_TRUE(identical(linear(a, b.mT(), bias), alone));
+  }
+}
+
+TEST(Product, SkippingZerosStillLetsNanAndInfinityThrough) {
+  for (const double poison : {NAN, INFINITY}) {
+    for (const int64_t columns : {32, 100}) {
+      const Tensor b = ones({300, columns});
+      b[{290, columns - 1}] = poison;
+      for (const Tensor& a : {zeros({64, 300}), zeros({300, 64}).mT()}) {
+        EXPECT_MATCH(sum(isnan(matmul(a, b)), 0), 64 * (arange(columns) == columns - 1));
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace backtape

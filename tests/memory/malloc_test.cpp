@@ -1,0 +1,85 @@
+// Counts the calls to glibc's allocator, on all threads.
+
+#include <atomic>
+#include <future>
+
+#include "tests/support/support.h"
+
+namespace {
+std::atomic<int64_t> calls = 0;
+}
+
+// NOLINTBEGIN(bugprone-reserved-identifier,readability-inconsistent-declaration-parameter-name)
+extern "C" {
+void* __libc_malloc(size_t size);
+void* __libc_calloc(size_t count, size_t size);
+void* __libc_realloc(void* block, size_t size);
+void* __libc_memalign(size_t alignment, size_t size);
+
+void* malloc(size_t size) noexcept { return ++calls, __libc_malloc(size); }
+void* calloc(size_t count, size_t size) noexcept { return ++calls, __libc_calloc(count, size); }
+void* realloc(void* block, size_t size) noexcept { return ++calls, __libc_realloc(block, size); }
+void* aligned_alloc(size_t alignment, size_t size) noexcept { return ++calls, __libc_memalign(alignment, size); }
+int posix_memalign(void** block, size_t alignment, size_t size) noexcept {
+  *block = aligned_alloc(alignment, size);
+  return *block == nullptr ? ENOMEM : 0;
+}
+}
+// NOLINTEND(bugprone-reserved-identifier,readability-inconsistent-declaration-parameter-name)
+
+namespace backtape {
+namespace {
+
+/// The calls that the training loop makes in the middle of its second epoch.
+int64_t calls_in_warm_steps(nn::Sequential& model, const char* optimizer_name, const Shape& image) {
+  const auto [pictures, labels] = bars(1000, 1, 28, 28);
+  data::DataLoader loader(data::Dataset(pictures.reshape(image.inserted(0, -1)), labels, {.scale = 1.0 / 255}), {.batch = 100, .shuffle = true});
+  nn::Optimizer optimizer = nn::make_optimizer(optimizer_name, model.parameters());
+  int64_t start = 0;
+  int64_t made = -1;
+  const auto step = [&](const data::Batch& batch) {
+    const Tensor logits = model(batch.x);
+    return nn::StepResult(nn::cross_entropy(logits, batch.y), logits);
+  };
+  const auto count = [&](const nn::Progress& progress) {
+    if (progress.step == 11) start = calls;
+    if (progress.step == 19) made = calls - start;
+    return true;
+  };
+  nn::train(model, optimizer, loader, step, {.epochs = 2, .on_step = count});
+  EXPECT_GT(start, 0);
+  return made;
+}
+
+TEST(Memory, AWarmStepNeverCallsMalloc) {
+  for (const char* optimizer : {"sgd", "adam"}) {
+    nn::Sequential model{nn::Linear(784, 32), nn::ReLU(), nn::Linear(32, 16), nn::ReLU(), nn::Linear(16, 10)};
+    EXPECT_EQ(calls_in_warm_steps(model, optimizer, {784}), 0) << optimizer;
+  }
+}
+
+TEST(Memory, TensorsHandedBetweenThreadsAreRecycled) {
+  const auto hand_over = [] {
+    return std::async(std::launch::async, [] {
+             std::vector<Tensor> made(2000);
+             for (Tensor& one : made) one = zeros({1000});
+             return made;
+           }).get();
+  };
+  for (int i = 0; i < 8; ++i) hand_over();
+  const int64_t before = calls;
+  hand_over();
+  EXPECT_LT(calls - before, 50);  // the thread and the vector, not the tensors
+}
+
+TEST(Memory, ThePoolStaysCappedWhileShapesChange) {
+  empty_cache();
+  constexpr int64_t kLargest = 8'000'000;
+  for (int64_t size = 1000; size < kLargest; size += size / 20) zeros({size});
+  EXPECT_LT(memory_cached(), 2 * 4 * kLargest + (32 << 20));
+  empty_cache();
+  EXPECT_EQ(memory_cached(), 0);
+}
+
+}  // namespace
+}  // namespace backtape
