@@ -3,6 +3,8 @@
 // Every op, and `record` for writing more.
 
 #include <backtape/autograd/ops/arithmetic.h>
+#include <backtape/autograd/ops/attention.h>
+#include <backtape/autograd/ops/convolution.h>
 #include <backtape/autograd/ops/factories.h>
 #include <backtape/autograd/ops/gather.h>
 #include <backtape/autograd/ops/indexing.h>
@@ -10,6 +12,8 @@
 #include <backtape/autograd/ops/joining.h>
 #include <backtape/autograd/ops/logic.h>
 #include <backtape/autograd/ops/matmul.h>
+#include <backtape/autograd/ops/normalization.h>
+#include <backtape/autograd/ops/pooling.h>
 #include <backtape/autograd/ops/random.h>
 #include <backtape/autograd/ops/ranking.h>
 #include <backtape/autograd/ops/reductions.h>

@@ -19,6 +19,7 @@ struct Examples {
   Tensor inputs{};
   Labels labels{};
   std::vector<std::string> columns{};  ///< The features' names, from a table's header.
+  std::vector<std::string> notes{};    ///< What the reader decided, for the user to see.
 
   int64_t size() const { return inputs.defined() ? inputs.size(0) : 0; }
   bool are_pictures() const { return inputs.dim() == 3; }

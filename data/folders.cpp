@@ -1,11 +1,9 @@
-#include <backtape/autograd/error.h>
+#include <backtape/data/csv.h>
 #include <backtape/data/folders.h>
 #include <fmt/ranges.h>
 
 #include <algorithm>
 #include <map>
-#include <optional>
-#include <set>
 
 namespace backtape::data {
 namespace {
@@ -17,42 +15,9 @@ constexpr int kSearchDepth = 3;
 
 bool is_among(std::string_view word, Words words) { return std::ranges::find(words, word) != words.end(); }
 
-/// What a name such as "emnist-letters-train-images-idx3-ubyte.gz" says.
-struct Name {
-  explicit Name(const fs::path& path) {
-    std::string text = plain_name(path);
-    std::ranges::replace_if(text, [](char letter) { return letter == '_' || letter == '.' || letter == ' '; }, '-');
-    for (size_t begin = 0, end = 0; begin < text.size(); begin = end + 1) {
-      end = std::min(text.find('-', begin), text.size());
-      read(std::string_view(text).substr(begin, end - begin));
-    }
-    is_table = has_table_name(path);
-  }
-
-  void read(std::string_view word) {
-    if (is_among(word, {"train", "training", "test", "testing", "t10k"})) {
-      (word.starts_with("train") ? is_train : is_test) = true;
-    } else if (is_among(word, {"images", "imgs", "x", "labels", "y"})) {
-      (word == "labels" || word == "y" ? is_labels : is_inputs) = true;
-    } else if (word.starts_with("idx") || is_among(word, {"ubyte", "npy", "npz"})) {
-      is_array = true;
-    } else if (!is_array && !is_among(word, {"csv", "tsv", "txt"})) {
-      family += word;
-    }
-  }
-
-  std::string family;  // the words that tell one dataset from another
-  bool is_train = false;
-  bool is_test = false;
-  bool is_inputs = false;
-  bool is_labels = false;
-  bool is_array = false;
-  bool is_table = false;
-};
-
 bool holds_class_folders(const fs::path& folder) {
   return std::ranges::count_if(visible_entries(folder), [](const fs::path& entry) {
-           if (const Name name(entry); !fs::is_directory(entry) || name.is_train || name.is_test) return false;
+           if (const FileName name(entry); !fs::is_directory(entry) || name.is_train || name.is_test) return false;
            return std::ranges::any_of(visible_entries(entry), has_picture_name);
          }) >= 2;
 }
@@ -64,10 +29,10 @@ class Search {
 
   void visit(const fs::path& folder, int depth) {
     for (const fs::path& entry : visible_entries(folder)) {
-      const Name name(entry);
+      const FileName name(entry);
       if (!fs::is_directory(entry)) {
         // Kaggle puts each file inside a folder of its own name.
-        const bool is_wrapped = Name(folder).is_array || fs::path(plain_name(entry)).stem() == plain_name(folder) ||
+        const bool is_wrapped = FileName(folder).is_array || fs::path(plain_name(entry)).stem() == plain_name(folder) ||
                                 has_table_name(folder);
         if (name.is_array || name.is_table) note(entry, name, is_wrapped ? folder.parent_path() : folder);
       } else if (holds_class_folders(entry)) {
@@ -81,7 +46,7 @@ class Search {
   std::map<Key, DatasetFiles> found;
 
  private:
-  void note(const fs::path& entry, const Name& name, const fs::path& home) {
+  void note(const fs::path& entry, const FileName& name, const fs::path& home) {
     const bool is_note = entry.extension() == ".txt" && !name.is_train && !name.is_test;
     if (is_note || (name.is_table && name.is_labels) || name.family.find("submission") != std::string::npos) return;
     DatasetFiles& files = found[{home, name.family}];
@@ -96,7 +61,7 @@ class Search {
 
 void require_whole(const SetFiles& set) {
   require(set.labels.empty() || !set.inputs.empty(), "the images that go with {} are missing", set.labels.string());
-  const Name name(set.inputs);
+  const FileName name(set.inputs);
   require(!name.is_array || !name.is_inputs || !set.labels.empty(), "the labels that go with {} are missing",
           set.inputs.string());
 }
@@ -110,7 +75,8 @@ DatasetFiles only_dataset(const std::map<Search::Key, DatasetFiles>& found) {
   require(!candidates.empty(), "it holds no dataset: no IDX, CSV, NPY or NPZ files, and no folders of pictures");
   std::vector<std::string> names;
   for (const auto& [train, test] : candidates) {
-    names.push_back(std::max({train.inputs, test.inputs, train.labels, test.labels}, [](auto& a, auto& /*b*/) { return a.empty(); }).string());
+    const SetFiles& set = train.inputs.empty() && train.labels.empty() ? test : train;
+    names.push_back(set.inputs.empty() ? set.labels : set.inputs);
   }
   require(candidates.size() == 1, "it holds several datasets; name one of {}", fmt::format("{}", fmt::join(names, ", ")));
   return candidates[0];
@@ -118,9 +84,32 @@ DatasetFiles only_dataset(const std::map<Search::Key, DatasetFiles>& found) {
 
 }  // namespace
 
+FileName::FileName(const fs::path& path) : is_table(has_table_name(path)) {
+  std::string text = plain_name(path);
+  std::ranges::replace_if(text, [](char letter) { return letter == '_' || letter == '.' || letter == ' '; }, '-');
+  for (size_t begin = 0, end = 0; begin < text.size(); begin = end + 1) {
+    end = std::min(text.find('-', begin), text.size());
+    const std::string_view word = std::string_view(text).substr(begin, end - begin);
+    if (is_among(word, {"train", "training", "test", "testing", "t10k"})) {
+      (word.starts_with("train") ? is_train : is_test) = true;
+    } else if (is_among(word, {"images", "imgs", "x", "labels", "y"})) {
+      (word == "labels" || word == "y" ? is_labels : is_inputs) = true;
+    } else if (word.starts_with("idx") || is_among(word, {"ubyte", "npy", "npz"})) {
+      is_array = !is_table;
+    } else if (!is_array && !is_among(word, {"csv", "tsv", "txt"})) {
+      family += word;
+    }
+  }
+}
+
+bool is_named_before(const fs::path& a, const fs::path& b) {
+  const auto name = [](const fs::path& path) { return std::string_view(path.native()).substr(path.native().rfind('/') + 1); };
+  const auto key = [](std::string_view text) { return std::pair(text.substr(0, text.rfind('.')).size(), text); };
+  return key(name(a)) < key(name(b));
+}
+
 std::string plain_name(const fs::path& path) {
-  std::string name = (path.has_filename() ? path : path.parent_path()).filename().string();
-  std::ranges::transform(name, name.begin(), [](unsigned char letter) { return std::tolower(letter); });
+  const std::string name = lower_case((path.has_filename() ? path : path.parent_path()).filename().string());
   return name.ends_with(".gz") ? name.substr(0, name.size() - 3) : name;
 }
 
@@ -154,7 +143,7 @@ DatasetFiles find_dataset(const fs::path& path) {
       search.visit(path, kSearchDepth);
       files = only_dataset(search.found);
     }
-  } else if (const Name name(path); name.is_array && (name.is_inputs || name.is_labels)) {
+  } else if (const FileName name(path); name.is_array && (name.is_inputs || name.is_labels)) {
     // One of several array files stands for its family; a test file, for the test set alone.
     const fs::path folder = path.has_parent_path() ? path.parent_path() : ".";
     search.visit(folder, 1);

@@ -58,7 +58,7 @@ Tensor class_loss(const Tensor& x, const Tensor& target, bool are_logits, const 
   detail::require_floating(x);
   require(options.label_smoothing >= 0 && options.label_smoothing <= 1, "label smoothing must lie in [0, 1], and is {}",
           options.label_smoothing);
-  require(x.dim() > 0, "the scores have no axis of classes");
+  require(x.dim() > 0, "scores of shape [] have no axis of classes");
   const int64_t axis = x.dim() == 1 ? 0 : 1;
   const Shape examples = x.shape().without(axis);
   const bool soft = is_floating(target.dtype());

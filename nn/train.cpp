@@ -29,6 +29,7 @@ struct Tally {
   Metrics means() const { return {loss / examples, std::round(correct * 1e6) / 1e6 / examples}; }
 
   static double share_correct(const Tensor& scores, const Tensor& target) {
+    if (scores.size(1) == 1) return sum((scores > 0) == (target.reshape(scores.shape()) > 0.5)).item() / static_cast<double>(scores.numel());
     const Tensor guesses = argmax(scores, 1);
     const Tensor labels = target.dim() == scores.dim() ? argmax(target, 1) : target;
     require(labels.shape() == guesses.shape(), "scores of shape {} do not fit targets of {}", scores.shape(), target.shape());

@@ -9,6 +9,7 @@
 namespace backtape::nn {
 
 /// What a step function gives: the batch's mean loss and, for accuracy, scores of [batch, classes].
+/// A single column of scores stands for class 1 where it is above 0.
 struct StepResult {
   StepResult(Tensor mean_loss, Tensor class_scores = {}) : loss(std::move(mean_loss)), scores(std::move(class_scores)) {}
 

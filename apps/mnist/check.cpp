@@ -47,12 +47,14 @@ class Verdict {
 }  // namespace
 
 int check(const Arguments& arguments, app::Console& console) {
-  const data::Splits splits = load(arguments.source, false, console);
+  std::optional<Classifier> saved;
+  if (!arguments.model.empty()) saved.emplace(Classifier::load(arguments.model));
+  const data::Splits splits = load(arguments.source, saved ? saved->read_options(false) : data::ReadOptions(), console);
   const data::Examples& examples = splits.train.size() > 0 ? splits.train : splits.test;
   Recipe recipe = recipe_named(examples.are_pictures() ? "classic" : "table");
   if (!arguments.hidden.empty()) recipe.hidden = arguments.hidden;
   manual_seed(0);
-  Classifier classifier = arguments.model.empty() ? Classifier(recipe, examples) : Classifier::load(arguments.model);
+  Classifier classifier = saved ? std::move(*saved) : Classifier(recipe, examples);
   data::DataLoader loader(classifier.dataset(examples), {.batch = recipe.batch, .shuffle = true, .drop_last = examples.size() >= recipe.batch});
 
   Verdict verdict(console);

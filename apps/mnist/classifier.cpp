@@ -23,7 +23,17 @@ void for_each_item(auto& blueprint, const auto& visit) {
   visit("feature_deviations", blueprint.feature_deviations);
   visit("feature_names", blueprint.feature_names);
   visit("classes", blueprint.classes);
+  visit("character_box", blueprint.character_box);
   visit("held_out_from", blueprint.held_out_from);
+}
+
+/// The usual size of a character, or 0 unless the pictures are thin light strokes with a black margin.
+int64_t character_box(const Tensor& pictures) {
+  const Tensor sample = pictures[Slice(0, None, 1 + pictures.size(0) / 200)];
+  const auto extents = [&](int64_t axis) { return sum(any(sample > 32, axis), 1); };
+  const auto box = sort(maximum(extents(1), extents(2))).values[sample.size(0) / 2].item<int64_t>();
+  const bool is_character = sample.size(1) == sample.size(2) && 10 * box <= 9 * sample.size(1) && mean(sample > 127).item() < 0.25;
+  return is_character ? box : 0;
 }
 
 Blueprint blueprint_for(const Recipe& recipe, const data::Examples& training) {
@@ -32,6 +42,7 @@ Blueprint blueprint_for(const Recipe& recipe, const data::Examples& training) {
   blueprint.classes = training.labels.classes;
   if (training.are_pictures()) {
     blueprint.input_scale = recipe.pixel_scale;
+    blueprint.character_box = character_box(training.inputs);
     return blueprint;
   }
   const Tensor features = training.inputs.to(kFloat64);
@@ -69,13 +80,29 @@ Blueprint blueprint_in(const data::TensorFile& file) {
   return blueprint;
 }
 
+/// Returns how many features they give.
+int64_t append_convolutions(nn::Sequential& network, Shape picture) {
+  require(picture.size() == 2 && std::min(picture[0], picture[1]) >= 16, "the cnn recipe takes pictures of at least 16 × 16, not {}", picture);
+  for (const int layer : {1, 2}) {
+    network.append(fmt::format("conv{}", layer), nn::Conv2d(layer == 1 ? 1 : 16, int64_t{16} * layer, 5));
+    network.append(fmt::format("conv{}_pool", layer), nn::MaxPool2d(2));
+    network.append(fmt::format("conv{}_norm", layer), nn::BatchNorm(int64_t{16} * layer));
+    network.append(fmt::format("conv{}_relu", layer), nn::ReLU());
+    for (int64_t& side : picture) side = (side - 4) / 2;
+  }
+  network.append("flatten", nn::Flatten());
+  return 32 * picture.numel();
+}
+
 nn::Sequential network_for(const Blueprint& blueprint) {
   nn::Sequential network;
-  require(blueprint.architecture == "mlp", "there is no architecture named \"{}\"", blueprint.architecture);
-  int64_t width = Shape(blueprint.input_shape).numel();
+  const bool is_cnn = blueprint.architecture == "cnn";
+  require(is_cnn || blueprint.architecture == "mlp", "there is no architecture named \"{}\"", blueprint.architecture);
+  int64_t width = is_cnn ? append_convolutions(network, Shape(blueprint.input_shape)) : Shape(blueprint.input_shape).numel();
   int layer = 0;
   for (const int64_t next : blueprint.hidden) {
     network.append(fmt::format("fc{}", ++layer), nn::Linear(std::exchange(width, next), next));
+    if (is_cnn) network.append(fmt::format("fc{}_norm", layer), nn::BatchNorm(next));
     network.append(fmt::format("relu{}", layer), nn::ReLU());
   }
   network.append(fmt::format("fc{}", ++layer), nn::Linear(width, std::ssize(blueprint.classes)));
@@ -135,6 +162,11 @@ data::Dataset Classifier::dataset(const data::Examples& examples) const {
   }
   return {blueprint.architecture == "cnn" ? inputs.unsqueeze(1) : inputs.flatten(1),
           data::renumbered(examples.labels, blueprint.classes).indices, {.scale = blueprint.input_scale}};
+}
+
+data::ReadOptions Classifier::read_options(bool test_only) const {
+  const Shape shape(blueprint.input_shape);
+  return {.test_only = test_only, .picture_size = takes_pictures() ? shape : Shape(), .features = shape.numel()};
 }
 
 nn::StepFunction Classifier::step_function(double label_smoothing) {

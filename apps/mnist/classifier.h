@@ -2,7 +2,7 @@
 
 // A network together with all that it needs to read raw examples, and its file.
 
-#include <backtape/data/examples.h>
+#include <backtape/data/dataset_files.h>
 #include <backtape/nn/containers.h>
 #include <backtape/nn/train.h>
 
@@ -20,6 +20,7 @@ struct Blueprint {
   std::vector<double> feature_deviations{};
   std::vector<std::string> feature_names{};
   std::vector<std::string> classes{};
+  int64_t character_box = 0;  // if the pictures are centred characters, light on black: their usual size
   std::string held_out_from{};  // the fingerprint of the one set that was split for training, if one was
 };
 
@@ -37,6 +38,7 @@ class Classifier {
   /// [examples, classes].
   Tensor probabilities(const data::Examples& examples);
 
+  data::ReadOptions read_options(bool test_only) const;
   bool takes_pictures() const { return blueprint.input_shape.size() == 2; }
 
   Blueprint blueprint;

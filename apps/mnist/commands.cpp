@@ -39,6 +39,13 @@ int run(int argc, const char* const* argv) {
   CLI::App& evaluating = *program.add_subcommand("eval", "Measure a saved model on the test set");
   add_model_flag(evaluating, arguments.model)->required();
 
+  CLI::App& predicting = *program.add_subcommand("predict", "Label your own pictures or rows");
+  add_model_flag(predicting, arguments.model)->required();
+  predicting.add_option("inputs", arguments.inputs, "PNG or JPEG files, folders or lists of them, or tables or arrays of examples")->required()->type_name("PATH");
+  predicting.add_option("--csv", arguments.csv, "Also write the labels as Kaggle's ImageId,Label file")->type_name("FILE");
+  predicting.add_option("--save-seen", arguments.seen, "Save each picture as the model saw it")->type_name("DIR");
+  predicting.add_option("--label", arguments.source.label, "A table's label column, to leave out (default: detected)");
+
   CLI::App& checking = *program.add_subcommand("check", "Hold the tape's gradients against analytic ones and central differences");
   app::add_hidden_flag(checking, arguments.hidden)->excludes(add_model_flag(checking, arguments.model));
 
@@ -47,6 +54,7 @@ int run(int argc, const char* const* argv) {
 
   return app::run(program, console, argc, argv, [&] {
     if (training.parsed()) return train(arguments, flags, console);
+    if (predicting.parsed()) return predict(arguments, console);
     return evaluating.parsed() ? eval(arguments, console) : check(arguments, console);
   });
 }

@@ -14,6 +14,9 @@ struct Arguments {
   std::string model;
   std::string out;
   std::vector<int64_t> hidden;
+  std::vector<std::string> inputs;
+  std::string csv;
+  std::string seen;
   bool resume = false;
   bool overwrite = false;
   int64_t log_every = 0;
@@ -21,6 +24,7 @@ struct Arguments {
 
 int train(const Arguments& arguments, const RecipeFlags& flags, app::Console& console);
 int eval(const Arguments& arguments, app::Console& console);
+int predict(const Arguments& arguments, app::Console& console);
 int check(const Arguments& arguments, app::Console& console);
 
 /// The whole program.

@@ -24,7 +24,7 @@ data::Splits hold_out_test_set(const data::Examples& all, app::Console& console)
 
 int eval(const Arguments& arguments, app::Console& console) {
   Classifier classifier = Classifier::load(arguments.model);
-  const data::Splits splits = load(arguments.source, true, console);
+  const data::Splits splits = load(arguments.source, classifier.read_options(true), console);
   data::Examples test = splits.test.size() > 0 ? splits.test : splits.train;
   const bool held_out = splits.test.size() == 0 && fingerprint(test) == classifier.blueprint.held_out_from;
   if (held_out) test = hold_out_test_set(test, console).test;

@@ -64,7 +64,7 @@ const Recipe& recipe_named(const std::string& name) {
       {},
       tuned({.name = "accurate", .hidden = {512, 256}, .batch = 128, .lr = 4e-3}),
       tuned({.name = "cnn", .architecture = "cnn", .hidden = {128}, .epochs = 5, .batch = 64, .lr = 1e-2}),
-      {.name = "table", .epochs = 30, .batch = 32, .optimizer = "adam", .schedule = "cosine", .init_deviation = 0}};
+      {.name = "table", .epochs = 30, .batch = 32, .optimizer = "adam", .schedule = "cosine", .init_deviation = 0, .pixel_scale = 1.0 / 255}};
   return nn::find_by_name(kRecipes, name, "recipe");
 }
 

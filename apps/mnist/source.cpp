@@ -64,15 +64,17 @@ std::string locate(const Source& source, app::Console& console) {
 
 }  // namespace
 
-data::Splits load(const Source& source, bool test_only, app::Console& console) {
+data::Splits load(const Source& source, data::ReadOptions options, app::Console& console) {
   const std::string path = locate(source, console);
-  data::Splits splits = data::read_dataset(path, {.label = source.label, .test_only = test_only});
+  options.label = source.label;
+  data::Splits splits = data::read_dataset(path, options);
+  console.say("Data: {}", path);
   for (data::Examples* set : {&splits.train, &splits.test}) {
+    for (const std::string& note : set->notes) console.say("  {}", note);
     for (std::string& name : set->labels.classes) {
       if (source.dataset == "fashion-mnist" && name.size() == 1 && std::isdigit(name[0]) != 0) name = kFashionClasses[name[0] - '0'];
     }
   }
-  console.say("Data: {}", path);
   return splits;
 }
 

@@ -16,6 +16,6 @@ struct Source {
 };
 
 /// The named data, fetched if need be. It never substitutes other data.
-data::Splits load(const Source& source, bool test_only, app::Console& console);
+data::Splits load(const Source& source, data::ReadOptions options, app::Console& console);
 
 }  // namespace backtape::mnist

@@ -5,6 +5,7 @@
 
 #include "apps/mnist/commands.h"
 #include "apps/mnist/recipe.h"
+#include "apps/mnist/report.h"
 #include "apps/mnist/run_folder.h"
 
 namespace backtape::mnist {
@@ -28,6 +29,8 @@ std::optional<nn::Schedule> schedule_for(const Recipe& recipe, nn::Optimizer& op
   return nn::CosineAnnealingLR(optimizer, steps, {.warmup_steps = std::llround(recipe.warmup * static_cast<double>(steps))});
 }
 
+std::string watched_name(const Recipe& recipe) { return recipe.validation > 0 ? "validation" : "test"; }
+
 nn::History fit(Classifier& classifier, const Recipe& recipe, const data::Splits& splits, const RunFolder& folder,
                 int64_t log_every, app::Console& console) {
   data::Dataset training = classifier.dataset(splits.train);
@@ -37,7 +40,11 @@ nn::History fit(Classifier& classifier, const Recipe& recipe, const data::Splits
     watched = training.subset(rows.held_out);
     training = training.subset(rows.kept);
   }
-  data::DataLoader loader(training, {.batch = recipe.batch, .shuffle = true, .seed = recipe.seed});
+  require(recipe.shift == 0 || classifier.takes_pictures(), "only pictures can be shifted; add --shift 0");
+  // Batch norm cannot learn from a last batch of one.
+  const bool drops_last = recipe.architecture == "cnn" && training.size() % recipe.batch == 1;
+  data::DataLoader loader(training, {.batch = recipe.batch, .shuffle = true, .drop_last = drops_last, .seed = recipe.seed,
+                                     .augment = recipe.shift > 0 ? data::random_shift(recipe.shift, Shape(classifier.blueprint.input_shape)) : nullptr});
   data::DataLoader validation(watched, {.batch = kEvaluationBatch});
   nn::Optimizer optimizer = nn::make_optimizer(recipe.optimizer, classifier.network.parameters(),
                                                {.lr = recipe.lr, .weight_decay = recipe.weight_decay});
@@ -53,7 +60,7 @@ nn::History fit(Classifier& classifier, const Recipe& recipe, const data::Splits
     return !interrupted;
   };
   options.on_epoch = [&](const nn::History& history) {
-    console.show_epoch(history, recipe.epochs, recipe.validation > 0 ? "validation" : "test");
+    console.show_epoch(history, recipe.epochs, watched_name(recipe));
     return true;
   };
   stop_on_signals();
@@ -64,7 +71,7 @@ nn::History fit(Classifier& classifier, const Recipe& recipe, const data::Splits
 
 int train(const Arguments& arguments, const RecipeFlags& flags, app::Console& console) {
   RunFolder folder(arguments);
-  data::Splits splits = load(arguments.source, false, console);
+  data::Splits splits = load(arguments.source, {}, console);
   require(splits.train.size() > 0, "the data holds a test set, but no training set");
   const std::string held_out_from = splits.test.size() == 0 ? fingerprint(splits.train) : "";
   if (!held_out_from.empty()) splits = hold_out_test_set(splits.train, console);
@@ -88,6 +95,11 @@ int train(const Arguments& arguments, const RecipeFlags& flags, app::Console& co
   for (const nn::Epoch& epoch : history.epochs) seconds += epoch.seconds;
   console.say("Test accuracy {:.2f}% on {} examples, after {:.2f} s of training", 100 * accuracy, splits.test.size(), seconds);
   console.say("Saved {}", folder.model().string());
+  data::Metadata settings = settings_of(recipe);
+  settings["training examples"] = std::to_string(splits.train.size());
+  settings["test set"] = held_out_from.empty() ? "the data's own" : "held out at random";
+  write_report({classifier, history, watched_name(recipe), settings, splits.test, probabilities}, folder.path());
+  console.say("Report: {}", (folder.path() / "report.html").string());
   console.print_result({{"test_accuracy", accuracy}, {"test_count", splits.test.size()}, {"train_seconds", seconds},
                         {"epochs", history.epochs.size()}, {"held_out", !held_out_from.empty()}, {"model", folder.model().string()}});
   return 0;

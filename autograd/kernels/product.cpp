@@ -66,7 +66,7 @@ void multiply(DType type, const Product& product) {
   if (cycles < 2 * kCyclesPerShare) return of(type).multiply(product);
 
   constexpr int64_t kSmallResult = int64_t{128} * 128;
-  if (k >= 512 && k >= 2 * std::max(m, n) && m * n <= kSmallResult && product.a.column_stride != 1) {
+  if (k >= 512 && k >= 2 * std::max(m, n) && m * n <= kSmallResult && product.a.column_stride != 1 && !product.accumulates) {
     const auto stretches = static_cast<int64_t>(std::bit_floor(static_cast<size_t>(k / 256)));
     return multiply_in_stretches(type, product, std::min<int64_t>(stretches, m * n <= 1024 ? 64 : 16), cycles);
   }

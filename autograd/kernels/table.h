@@ -38,6 +38,41 @@ struct Product {
   /// If set, a[i, j] lies at a.data + row_offsets[i] + column_offsets[j]: a convolution's windows, unbuilt.
   const int64_t* row_offsets = nullptr;
   const int64_t* column_offsets = nullptr;
+  bool accumulates = false;  // adds to c, in place of the bias
+};
+
+/// A window that slides over images whose channels are last in memory. Each pair is (down, across).
+struct Window {
+  int64_t channels;
+  int64_t image[2];
+  int64_t result[2];
+  int64_t kernel[2];
+  int64_t stride[2];
+  int64_t padding[2];
+  int64_t dilation[2];
+};
+
+/// Rows of `width` elements, at `offsets` from `data`.
+struct Runs {
+  void* data;
+  const int64_t* offsets;
+  int64_t count;
+  int64_t width;
+};
+
+/// Contiguous rows of a normalization, with what belongs to each column. Each kernel reads what it needs.
+struct Normalization {
+  int64_t rows = 0;
+  int64_t columns = 0;
+  const void* x = nullptr;
+  const void* grad = nullptr;
+  void* out = nullptr;
+  const void* mean = nullptr;
+  const void* scale = nullptr;
+  const void* shift = nullptr;
+  const void* grad_scale = nullptr;
+  void* sums = nullptr;  // [2, columns]
+  double eps = 0;
 };
 
 /// One optimizer step on `count` weights. Each kernel reads the settings that it has.
@@ -90,6 +125,20 @@ struct Kernels {
   /// Each row's −log softmax at its label, and that loss's slopes: the softmax, less 1 at the label.
   void (*softmax_surprise)(int64_t rows, int64_t columns, const void* in, const int64_t* labels, void* losses,
                            void* slopes) = nullptr;
+
+  /// out[c] = Σ over the runs i of run i's [c] times factors[i, c].
+  void (*weigh_runs)(const Runs& runs, const void* factors, void* out) = nullptr;
+  /// Run i gains terms[i], times `factor` element by element if that is set.
+  void (*add_to_runs)(const Runs& runs, const void* terms, const void* factor) = nullptr;
+  /// One image. `taps` numbers each winner's place in its window, in the element type.
+  void (*max_pool)(const Window& window, const void* image, void* result, void* taps) = nullptr;
+  void (*max_pool_gradient)(const Window& window, const void* grad, const void* taps, void* image) = nullptr;
+
+  using Normalize = void (*)(const Normalization& rows);
+  Normalize layer_norm = nullptr;           // out = (x − its row's mean) / its deviation · scale + shift
+  Normalize layer_norm_gradient = nullptr;  // out for x, and sums for scale and shift
+  Normalize column_moments = nullptr;       // sums = Σ g · (x − mean) and Σ g, where g is grad, or else x − mean
+  Normalize column_affine = nullptr;        // out = (x − mean) · scale + shift, plus grad · grad_scale if set
 
   By<UpdateRule, void (*)(const Update& update, int64_t begin, int64_t end)> update;
 };

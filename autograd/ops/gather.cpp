@@ -178,6 +178,12 @@ Tensor scatter_add(const Input& x, int64_t axis, const Tensor& index, const Tens
                 wrt(used, [axis, index = save(indices)](const Tensor& grad) { return gather(grad, axis, *index); }));
 }
 
+Tensor embedding(const Input& indices, const Tensor& weight) {
+  const OpScope scope("embedding", indices.where);
+  require(weight.dim() == 2, "the weight has the shape {}, not [count, width]", weight.shape());
+  return index_select(weight, 0, indices.flatten()).reshape(indices.shape().inserted(indices.dim(), weight.size(1)));
+}
+
 Tensor one_hot(const Input& labels, int64_t classes) {
   const OpScope scope("one_hot", labels.where);
   if (classes < 0) classes = amax(labels).item<int64_t>() + 1;

@@ -17,6 +17,9 @@ Tensor gather(const Input& x, int64_t axis, const Tensor& index);
 /// For axis 1 of a matrix: a copy of x in which [i][index[i][j]] gains source[i][j].
 Tensor scatter_add(const Input& x, int64_t axis, const Tensor& index, const Tensor& source);
 
+/// The rows of weight[count, width] that the indices name, in the shape [indices..., width].
+Tensor embedding(const Input& indices, const Tensor& weight);
+
 /// int64 rows with a 1 at each label. By default there are as many classes as the largest label needs.
 Tensor one_hot(const Input& labels, int64_t classes = -1);
 

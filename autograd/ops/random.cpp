@@ -98,6 +98,19 @@ Tensor bernoulli(const Input& probabilities, Generator& generator) {
   return (rand_like(probabilities, generator) < probabilities).to(probabilities.dtype());
 }
 
+Tensor dropout(const Input& x, double p, bool training, Generator& generator) {
+  const OpScope scope("dropout", x.where);
+  require(p >= 0 && p <= 1, "p must lie in [0, 1], and is {}", p);
+  detail::require_floating(x);
+  if (!training || p == 0) return x;
+  const auto threshold = static_cast<std::uint64_t>(p * 0x1p53);
+  const auto factors = [&]<class T>(T kept) {
+    return drawn<T>(x.shape(), generator, [=](std::uint64_t bits) { return kept * static_cast<T>(bits >> 11 >= threshold); });
+  };
+  const double kept = p < 1 ? 1 / (1 - p) : 0;
+  return x * (x.dtype() == kFloat32 ? factors(static_cast<float>(kept)) : factors(kept));
+}
+
 Tensor multinomial(const Input& weights, int64_t count, bool replacement, Generator& generator) {
   const OpScope scope("multinomial", weights.where);
   require(weights.dim() == 1 || weights.dim() == 2, "needs one or two axes, and got {}", weights.shape());

@@ -73,6 +73,8 @@ Tensor randperm(int64_t count, Generator& generator = default_generator());
 /// 1 with each element's probability, else 0.
 Tensor bernoulli(const Input& probabilities, Generator& generator = default_generator());
 
+/// Zeroes each element with probability p, and scales the others by 1 / (1 − p).
+Tensor dropout(const Input& x, double p = 0.5, bool training = true, Generator& generator = default_generator());
 /// `count` indices from each row of weights, which need not sum to 1.
 Tensor multinomial(const Input& weights, int64_t count, bool replacement = false,
                    Generator& generator = default_generator());

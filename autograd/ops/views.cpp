@@ -67,7 +67,7 @@ Tensor reshape(const Input& x, const Shape& sizes) {
 
 Tensor flatten(const Input& x, int64_t first, int64_t last) {
   const OpScope scope("flatten", x.where);
-  if (x.dim() == 0) return reshape(x, {1});
+  if (x.dim() == 0) return flatten(reshape(x, {1}), first, last);
   const int64_t begin = wrap_axis(first, x.shape());
   const int64_t end = wrap_axis(last, x.shape()) + 1;
   require(begin < end, "axis {} comes after axis {} in {}", first, last, x.shape());

@@ -25,6 +25,13 @@ void wide_mlp(benchmark::State& state) {
   time_digits(state, optimizer, 128, model);
 }
 
+void spiral(benchmark::State& state) {
+  const bt::data::Batch points = bt::data::spiral();
+  bt::nn::Sequential model = mlp({2, 24, 24, 7});
+  bt::nn::Adam optimizer(model.parameters());
+  time_training(state, optimizer, [&] { return bt::nn::cross_entropy(model(points.x), points.y); });
+}
+
 void predict_one(benchmark::State& state) {
   bt::nn::Sequential model = mlp({784, 32, 16, 10});
   const std::vector<bt::Tensor> rows = bt::split(digits().x[bt::Slice(0, 1000)] / 255, 1);
@@ -45,7 +52,7 @@ void scalar_chain(benchmark::State& state) {
 }
 
 const bool registered = add("workload/classic_mlp", classic_mlp) && add("workload/wide_mlp", wide_mlp) &&
-                        add("workload/predict_one", predict_one) && add("workload/scalar_chain", scalar_chain);
+                        add("workload/spiral", spiral) && add("workload/predict_one", predict_one) && add("workload/scalar_chain", scalar_chain);
 
 }  // namespace
 }  // namespace workloads

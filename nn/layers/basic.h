@@ -2,6 +2,8 @@
 
 #include <backtape/nn/module.h>
 
+#include <optional>
+
 namespace backtape::nn {
 
 struct LinearOptions {
@@ -30,6 +32,36 @@ class Flatten : public BuiltInLayer<Flatten> {
  private:
   int64_t first_;
   int64_t last_;
+};
+
+/// Zeroes elements with probability p in training mode, and scales the others up.
+class Dropout : public BuiltInLayer<Dropout> {
+ public:
+  explicit Dropout(double p = 0.5);
+  Tensor forward(const Tensor& x) const;
+
+ private:
+  std::string settings() const override { return fmt::format("{}", p_); }
+
+  double p_;
+};
+
+struct EmbeddingOptions {
+  std::optional<int64_t> padding_idx{};  ///< A row that starts as zeros, and gets no gradient.
+};
+
+/// From integer indices to the rows of a table.
+class Embedding : public BuiltInLayer<Embedding> {
+ public:
+  Embedding(int64_t count, int64_t width, EmbeddingOptions options = {});
+  Tensor forward(const Tensor& indices) const;
+
+  Tensor& weight;  ///< [count, width]
+
+ private:
+  std::string settings() const override { return fmt::format("{}, {}", weight.size(0), weight.size(1)); }
+
+  EmbeddingOptions options_;
 };
 
 /// Uniform in ±1/√fan_in, PyTorch's default, laid out with the first axis last as products want it.

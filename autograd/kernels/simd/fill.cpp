@@ -11,6 +11,8 @@ void fill(Table& table) {
   add_reductions(table);
   add_products(table);
   add_softmax(table);
+  add_windows(table);
+  add_normalizations(table);
   add_updates(table);
 }
 

@@ -162,6 +162,8 @@ void add_copies(Table& table);
 void add_reductions(Table& table);
 void add_products(Table& table);
 void add_softmax(Table& table);
+void add_windows(Table& table);
+void add_normalizations(Table& table);
 void add_updates(Table& table);
 
 }  // namespace backtape::kernels::BACKTAPE_ISA

@@ -123,7 +123,7 @@ class Multiplier {
         const bool from_packed = is_packed(tile.columns);
         tile.b = from_packed ? packed + (packs_all_ ? j * depths.size : 0) : b_at(depths.begin, columns.begin + j);
         tile.b_step = from_packed ? panel_width_ : p_.b.row_stride;
-        aim(tile, row, columns.begin + j, depths.begin == 0);
+        aim(tile, row, columns.begin + j, depths.begin == 0 && !p_.accumulates);
         tiles[steps(tile.columns, kLanes) - 1][rows - 1](tile);
       }
     }

@@ -1,0 +1,183 @@
+#include <backtape/autograd/kernels/product.h>
+#include <backtape/autograd/kernels/scratch.h>
+#include <backtape/autograd/ops.h>
+#include <backtape/autograd/ops/fused.h>
+#include <backtape/autograd/ops/raw.h>
+
+#include <algorithm>
+#include <cmath>
+
+namespace backtape {
+namespace {
+
+using kernels::Block;
+
+/// The op's inputs, with the same leading axes. The bias is added to the scores, and may be undefined.
+struct Attention {
+  Tensor query, key, value, bias;
+  double scale;
+  bool causal;
+
+  int64_t queries() const { return query.size(-2); }
+  int64_t keys() const { return key.size(-2); }
+
+  Tensor composed(double dropout_p) const {
+    Tensor scores = matmul(query, key.mT()) * scale;
+    if (bias.defined()) scores = scores + bias;
+    if (causal) scores = masked_fill(scores, arange(keys()) > arange(queries()).unsqueeze(1), -INFINITY);
+    const Tensor blind = all(scores == -INFINITY, -1, true);
+    return matmul(dropout(where(blind, 0, softmax(where(blind, 0, scores), -1)), dropout_p), value);
+  }
+};
+
+/// One head at a time, a band of queries at a time, so that its weights never leave the cache.
+/// Backward computes them again.
+template <class T>
+class Head {
+ public:
+  explicit Head(const Attention& all)
+      : all_(all),
+        width_(all.query.size(-1)),
+        value_width_(all.value.size(-1)),
+        band_(all.causal && all.queries() <= 256 ? 16 : 48),
+        scratch_((2 * band_ + width_ + value_width_) * all.keys() * int64_t{sizeof(T)}),
+        weights_(static_cast<T*>(scratch_.data())),
+        slopes_(weights_ + band_ * all.keys()),
+        turned_keys_(slopes_ + band_ * all.keys()),
+        turned_values_(turned_keys_ + width_ * all.keys()) {}
+
+  void forward(int64_t head, const Tensor& result) {
+    for_each_band(head, [&](int64_t first, int64_t rows, int64_t seen) {
+      kernels_.multiply({.m = rows, .n = value_width_, .k = seen, .a = {weights_, seen}, .b = rows_of(all_.value, head), .c = rows_of(result, head, first)});
+    });
+  }
+
+  /// The keys' and values' gradients start as zeros.
+  void backward(int64_t head, const Tensor& grad, const std::array<Tensor, 3>& out) {
+    kernels_.copy(value_width_, all_.keys(), {turned_values_, all_.keys()}, turned(rows_of(all_.value, head)));
+    for_each_band(head, [&](int64_t first, int64_t rows, int64_t seen) {
+      const Block upstream = rows_of(grad, head, first);
+      kernels_.multiply({.m = seen, .n = value_width_, .k = rows, .a = {weights_, 1, seen}, .b = upstream, .c = rows_of(out[2], head), .accumulates = true});
+      kernels_.multiply({.m = rows, .n = seen, .k = value_width_, .a = upstream, .b = {turned_values_, all_.keys()}, .c = {slopes_, seen}});
+      kernels_.softmax_gradient(rows, seen, slopes_, weights_, slopes_, false);
+      scale(slopes_, rows * seen);
+      kernels_.multiply({.m = rows, .n = width_, .k = seen, .a = {slopes_, seen}, .b = rows_of(all_.key, head), .c = rows_of(out[0], head, first)});
+      kernels_.multiply({.m = seen, .n = width_, .k = rows, .a = {slopes_, 1, seen}, .b = rows_of(all_.query, head, first),
+                         .c = rows_of(out[1], head), .accumulates = true});
+    });
+  }
+
+ private:
+  static Block rows_of(const Tensor& x, int64_t head, int64_t first = 0) {
+    const int64_t row_stride = x.strides()[x.dim() - 2];
+    const int64_t offset = detail::offset_of(head, x.shape().part(0, x.dim() - 2), x.strides()) + first * row_stride;
+    return {detail::data<T>(x) + offset, row_stride, x.strides().back()};
+  }
+  static Block turned(const Block& block) { return {block.data, block.column_stride, block.row_stride}; }
+
+  void scale(T* values, int64_t count) const {
+    const void* const in = values;
+    kernels_.scale_to[dtype_of<T>](count, values, &in, all_.scale);
+  }
+
+  /// Calls `body(first query, queries, keys that they see)` with their weights ready.
+  void for_each_band(int64_t head, const auto& body) {
+    kernels_.copy(width_, all_.keys(), {turned_keys_, all_.keys()}, turned(rows_of(all_.key, head)));
+    scale(turned_keys_, width_ * all_.keys());
+    for (int64_t first = 0; first < all_.queries(); first += band_) {
+      const int64_t rows = std::min(band_, all_.queries() - first);
+      const int64_t seen = all_.causal ? std::min(all_.keys(), first + rows) : all_.keys();
+      if (all_.bias.defined()) kernels_.copy(rows, seen, {weights_, seen}, rows_of(all_.bias, head, first));
+      kernels_.multiply({.m = rows, .n = seen, .k = width_, .a = rows_of(all_.query, head, first), .b = {turned_keys_, all_.keys()},
+                         .c = {weights_, seen}, .accumulates = all_.bias.defined()});
+      std::uint64_t blind = 0;  // a bit for each row
+      for (int64_t r = 0; r < rows; ++r) {
+        T* const row = weights_ + r * seen;
+        if (all_.causal) std::fill(row + std::min(first + r + 1, seen), row + seen, -INFINITY);
+        blind |= std::uint64_t{std::all_of(row, row + seen, [](T score) { return score == -INFINITY; })} << r;
+      }
+      kernels_.softmax(rows, seen, weights_, weights_, false);
+      for (int64_t r = 0; blind >> r != 0; ++r) {
+        if ((blind >> r & 1) != 0) std::fill_n(weights_ + r * seen, seen, 0);
+      }
+      body(first, rows, seen);
+    }
+  }
+
+  const Attention& all_;
+  const kernels::Kernels& kernels_ = kernels::of(dtype_of<T>);
+  int64_t width_;
+  int64_t value_width_;
+  int64_t band_;
+  kernels::Scratch scratch_;
+  T* weights_;
+  T* slopes_;
+  T* turned_keys_;
+  T* turned_values_;
+};
+
+/// Calls `body(head object, its number)` for each head.
+void for_each_head(const Attention& all, const auto& body) {
+  const int64_t heads = all.query.shape().part(0, all.query.dim() - 2).numel();
+  const int64_t cycles = heads * 2 * kernels::product_cycles(all.query.dtype(), all.queries(), all.keys(), all.query.size(-1));
+  kernels::parallel_for(heads, cycles, [&](int64_t begin, int64_t end) {
+    const auto run = [&](auto head) {
+      for (int64_t i = begin; i < end; ++i) body(head, i);
+    };
+    all.query.dtype() == kFloat32 ? run(Head<float>(all)) : run(Head<double>(all));
+  });
+}
+
+/// Laid out as `model` is, but with adjacent columns; so heads that were split off merge again for free.
+Tensor allocate_after(const Tensor& model, int64_t columns) {
+  const Shape leading = model.shape().part(0, model.dim() - 1);
+  const Shape order = detail::memory_order(leading, model.strides()).inserted(leading.size(), leading.size());
+  const Shape shape = leading.inserted(leading.size(), columns);
+  return detail::allocate(shape, detail::strides_in_order(shape, order), model.dtype());
+}
+
+Tensor fused_attention(const Attention& all) {
+  Tensor result = allocate_after(all.query, all.value.size(-1));
+  for_each_head(all, [&](auto& head, int64_t i) { head.forward(i, result); });
+  const auto rule = [query = save(all.query), key = save(all.key), value = save(all.value), bias = save(all.bias), scale = all.scale,
+                     causal = all.causal](BackwardStep& step) {
+    if (is_grad_enabled()) {
+      return detail::differentiate_composition(step, {*query, *key, *value}, [&](const auto& in) {
+        return Attention{in[0], in[1], in[2], *bias, scale, causal}.composed(0);
+      });
+    }
+    const Attention again{*query, *key, *value, *bias, scale, causal};
+    const auto like = [](const Tensor& x) { return allocate_after(x, x.size(-1)); };
+    std::array<Tensor, 3> out = {like(again.query), like(again.key).zero_(), like(again.value).zero_()};
+    for_each_head(again, [&, &upstream = step.grad()](auto& head, int64_t i) { head.backward(i, upstream, out); });
+    for (size_t i = 0; i < out.size(); ++i) step.give(i, std::move(out[i]));
+  };
+  return record("scaled_dot_product_attention", std::move(result), {&all.query, &all.key, &all.value}, rule);
+}
+
+}  // namespace
+
+Tensor scaled_dot_product_attention(const Input& query, const Tensor& key, const Tensor& value, const AttentionOptions& options) {
+  const OpScope scope("scaled_dot_product_attention", query.where);
+  require(std::min({query.dim(), key.dim(), value.dim()}) >= 2 && query.size(-1) == key.size(-1) && key.size(-2) == value.size(-2),
+          "a query of shape {}, a key of {} and a value of {} do not fit", query.shape(), key.shape(), value.shape());
+  detail::require_same_floating(query, key);
+  detail::require_same_floating(query, value);
+  const auto leading = [](const Tensor& x) { return x.shape().part(0, x.dim() - 2); };
+  const Shape heads = broadcast_shapes(broadcast_shapes(leading(query), leading(key)), leading(value));
+  const auto for_heads = [&](const Tensor& x, int64_t rows, int64_t columns) {
+    const Shape shape = heads.inserted(heads.size(), rows).inserted(heads.size() + 1, columns);
+    return shape == x.shape() ? x : x.expand(shape);
+  };
+  const auto whole = [&](const Tensor& x) { return for_heads(x, x.size(-2), x.size(-1)); };
+  Attention all{whole(query), whole(key), whole(value), {}, options.scale.value_or(1 / std::sqrt(query.size(-1))), options.is_causal};
+  if (const Tensor& mask = options.attn_mask; mask.defined()) {
+    require(mask.dtype() == kBool || is_floating(mask.dtype()), "the {} mask must be bool or float, not {}", mask.shape(), mask.dtype());
+    all.bias = for_heads((mask.dtype() == kBool ? where(mask, 0.0, -INFINITY) : mask).to(query.dtype()), all.queries(), all.keys());
+  }
+  const bool is_empty = all.query.numel() == 0 || all.value.numel() == 0;
+  const bool learns_bias = is_grad_enabled() && detail::needs_gradient(all.bias);
+  return options.dropout_p != 0 || learns_bias || is_empty ? all.composed(options.dropout_p) : fused_attention(all);
+}
+
+}  // namespace backtape

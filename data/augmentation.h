@@ -1,0 +1,16 @@
+#pragma once
+
+// Random changes to batches of pictures, for LoaderOptions::augment.
+
+#include <backtape/data/loader.h>
+
+namespace backtape::data {
+
+/// Moves each picture by up to `most` pixels along each axis, filling in zeros. Pictures are the last
+/// two axes or, for a batch of flat rows, have the given {height, width}.
+Augmentation random_shift(int64_t most, const Shape& picture = {});
+
+/// Mirrors each picture left to right, with probability ½.
+Augmentation random_flip();
+
+}  // namespace backtape::data

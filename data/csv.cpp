@@ -1,0 +1,96 @@
+#include <backtape/data/csv.h>
+#include <csv.h>
+#include <fast_float/fast_float.h>
+
+#include <algorithm>
+
+namespace backtape::data {
+
+CsvSplitter::CsvSplitter(char separator, Visit visit)
+    : parser_(new csv_parser, [](csv_parser* parser) { csv_free(parser), delete parser; }),
+      visit_(std::move(visit)),
+      text_(std::make_unique_for_overwrite<char[]>(kMaxRowBytes)) {
+  csv_init(parser_.get(), CSV_REPALL_NL | CSV_STRICT | CSV_STRICT_FINI);
+  csv_set_delim(parser_.get(), separator);
+  csv_set_blk_size(parser_.get(), size_t{1} << 20);
+}
+
+void CsvSplitter::on_cell(void* text, size_t size, void* self) noexcept {
+  auto& splitter = *static_cast<CsvSplitter*>(self);
+  try {
+    if (!splitter.error_) splitter.add_cell(static_cast<const char*>(text), size);
+  } catch (...) {
+    splitter.error_ = std::current_exception();
+  }
+}
+
+void CsvSplitter::on_row(int terminator, void* self) noexcept {
+  auto& splitter = *static_cast<CsvSplitter*>(self);
+  try {
+    if (!splitter.error_) splitter.end_row(terminator);
+  } catch (...) {
+    splitter.error_ = std::current_exception();
+  }
+}
+
+inline void CsvSplitter::add_cell(const char* text, size_t size) {
+  require(used_ + size <= kMaxRowBytes && cells_.size() < kMaxColumns, "line {} is past the limit of {} MB or {} columns", line_,
+          kMaxRowBytes >> 20, kMaxColumns);
+  char* const copy = &text_[used_];
+  if (size == 1) {  // most cells of a table of pixels
+    *copy = *text;
+  } else {
+    std::copy_n(text, size, copy);
+  }
+  cells_.emplace_back(copy, size);
+  used_ += size;
+}
+
+void CsvSplitter::end_row(int terminator) {
+  if (used_ > 0) visit_(cells_, line_);
+  const bool ends_crlf = after_return_ && terminator == '\n' && cells_.empty();
+  line_ += std::count(&text_[0], &text_[used_], '\n') + (ends_crlf ? 0 : 1);
+  after_return_ = terminator == '\r';
+  cells_.clear();
+  used_ = 0;
+}
+
+void CsvSplitter::check(bool well_formed) const {
+  if (error_) std::rethrow_exception(error_);
+  require(well_formed && csv_get_buffer_size(parser_.get()) <= kMaxRowBytes, "line {} has a stray or unclosed quote, or a cell of over {} MB",
+          line_, kMaxRowBytes >> 20);
+}
+
+void CsvSplitter::feed(std::string_view text) { check(csv_parse(parser_.get(), text.data(), text.size(), on_cell, on_row, this) == text.size()); }
+
+void CsvSplitter::finish() { check(csv_fini(parser_.get(), on_cell, on_row, this) == 0); }
+
+std::optional<double> parse_number(std::string_view cell) {
+  if (cell.starts_with('+')) cell.remove_prefix(1);
+  for (const char point : {'.', ','}) {
+    double value = 0;
+    const auto [end, error] = fast_float::from_chars_advanced(cell.data(), cell.data() + cell.size(), value,
+                                                              fast_float::parse_options(fast_float::general, point));
+    if (error == std::errc() && end == cell.data() + cell.size()) return value;
+  }
+  const std::string word = lower_case(cell.substr(0, 6));
+  if (word == "true" || word == "false") return word == "true" ? 1 : 0;
+  return std::nullopt;
+}
+
+std::string csv_cell(std::string_view text) {
+  const bool is_formula = !text.empty() && std::string_view("=+-@\t\r").find(text[0]) != std::string_view::npos && !parse_number(text);
+  std::string cell = (is_formula ? "'" : "") + std::string(text);
+  if (cell.find_first_of(",;\"\t\r\n") == std::string::npos) return cell;
+  std::string quoted(csv_write(nullptr, 0, cell.data(), cell.size()), 0);
+  csv_write(quoted.data(), quoted.size(), cell.data(), cell.size());
+  return quoted;
+}
+
+std::string lower_case(std::string_view text) {
+  std::string lower(text);
+  std::ranges::transform(lower, lower.begin(), [](unsigned char letter) { return std::tolower(letter); });
+  return lower;
+}
+
+}  // namespace backtape::data
