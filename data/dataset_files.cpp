@@ -1,3 +1,4 @@
+#include <backtape/autograd/kernels/parallel.h>
 #include <backtape/autograd/ops.h>
 #include <backtape/data/dataset_files.h>
 #include <backtape/data/files.h>

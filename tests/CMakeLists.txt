@@ -21,8 +21,8 @@ endfunction()
 
 backtape_tests(autograd backtape_op_table)
 backtape_tests(threads)
-backtape_tests(nn)
-backtape_tests(data)
+backtape_tests(nn backtape_op_table)
+backtape_tests(data PkgConfig::BACKTAPE_FORMATS)
 if(NOT BACKTAPE_SANITIZE)
   backtape_tests(memory)  # it replaces malloc, as the sanitizers do
 endif()

@@ -58,6 +58,12 @@ TEST(Memory, AWarmStepNeverCallsMalloc) {
   }
 }
 
+TEST(Memory, NorDoesAWarmConvolutionalStep) {
+  nn::Sequential model{nn::Conv2d(1, 8, 5, {.padding = 1}), nn::MaxPool2d(2), nn::BatchNorm2d(8), nn::ReLU(), nn::Conv2d(8, 8, 3), nn::Flatten(),
+                       nn::Dropout(), nn::LayerNorm(968), nn::Linear(968, 10)};
+  EXPECT_EQ(calls_in_warm_steps(model, "adamw", {1, 28, 28}), 0);
+}
+
 TEST(Memory, TensorsHandedBetweenThreadsAreRecycled) {
   const auto hand_over = [] {
     return std::async(std::launch::async, [] {

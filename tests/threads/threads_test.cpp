@@ -47,6 +47,51 @@ TEST(Threads, AllPredictWithOneModelEvenWhileRecording) {
   }
 }
 
+TEST(Threads, OneTrainsAndPublishesSnapshotsWhileFourPredict) {
+  manual_seed(0);
+  nn::Sequential model{nn::Linear(120, 30), nn::BatchNorm1d(30), nn::ReLU(), nn::Dropout(0.1), nn::Linear(30, 3)};
+  const data::Batch all = bars(64, 1);
+  const Tensor x = all.x.flatten(1) / 255;
+  std::mutex mutex;
+  std::shared_ptr<nn::Sequential> published;
+  const auto publish = [&] {
+    auto snapshot = std::make_shared<nn::Sequential>(model.clone());
+    snapshot->eval();
+    const std::lock_guard lock(mutex);
+    published.swap(snapshot);
+  };
+  const auto accuracy = [&] {
+    const auto snapshot = (std::lock_guard(mutex), published);
+    const NoGradGuard no_grad;
+    return mean(argmax((*snapshot)(x), 1) == all.y).item();
+  };
+  publish();
+
+  // A block counts for the thread that takes it and against the one that frees it, so the counts add up.
+  std::atomic<bool> done = false;
+  std::vector<std::future<int64_t>> servers(4);
+  for (auto& server : servers) {
+    server = std::async(std::launch::async, [&] {
+      while (!done) accuracy();
+      return memory_allocated();
+    });
+  }
+  nn::Adam optimizer(model.parameters(), {.lr = 0.01});
+  int64_t early = 0;
+  for (int step = 0; step < 200; ++step) {
+    nn::cross_entropy(model(x), all.y).backward();
+    optimizer.step();
+    optimizer.zero_grad();
+    if (step == 0) early = memory_allocated();
+    publish();
+  }
+  done = true;
+  int64_t late = memory_allocated();
+  for (auto& server : servers) late += server.get();
+  EXPECT_EQ(late, early);
+  EXPECT_EQ(accuracy(), 1);
+}
+
 TEST(Threads, AResultCanBeHandedOn) {
   const Tensor x = leaf(2.0);
   const Tensor far = std::async(std::launch::async, [&] {
