@@ -67,19 +67,24 @@ bool counts_columns(const SampleRow& row) {
 }
 
 /// The first row that is neither a title nor a header. A damaged row counts, so that it is reported.
-size_t find_first_data_row(const Sample& sample, int64_t numeric_columns) {
+size_t find_first_data_row(const Sample& sample, const std::vector<size_t>& text_columns) {
+  const bool has_fractions = std::ranges::any_of(sample.rows, [](const SampleRow& row) { return row.cells[0].find_first_of(".,") != std::string::npos; });
   bool after_header = false;
   for (size_t i = 0; i < sample.rows.size(); ++i) {
     const SampleRow& row = sample.rows[i];
-    const bool is_wide = row.filled() + 1 >= sample.width;
     const bool names_label = std::ranges::any_of(row.cells, [](const std::string& cell) { return cell.size() > 1 && label_rank(cell) < std::size(kLabelNames); });
-    const bool counts = !after_header && counts_columns(row) && (row.numbers() > 8 || row.numbers() < std::ssize(row.cells) ||
-                         std::ranges::any_of(sample.rows, [](const SampleRow& other) { return other.cells[0].find_first_of(".,") != std::string::npos; }));
-    const bool has_numbers = 2 * row.numbers() >= numeric_columns || (row.numbers() > 1 && parse_number(row.cells[0]));
-    const bool is_title = !after_header && row.filled() <= 2 && row.filled() < sample.width && !parse_number(row.cells[0]);
-    if (has_numbers && !is_title && !counts && (after_header || !names_label)) return i;
-    if (after_header && !is_wide && sample.width > 3) return i;
-    after_header |= is_wide && !is_title;
+    if (after_header && !names_label) return i;
+    const bool starts_with_number = parse_number(row.cells[0]).has_value();
+    if (row.filled() <= 2 && row.filled() < sample.width && !starts_with_number && !names_label) continue;  // a title
+
+    const bool counts = counts_columns(row) && (row.numbers() > 8 || row.numbers() < std::ssize(row.cells) || has_fractions);
+    const bool has_numbers = 2 * row.numbers() >= static_cast<int64_t>(sample.width - text_columns.size()) || (row.numbers() > 1 && starts_with_number);
+    const bool has_known_class = text_columns.size() == 1 && !row.at(text_columns[0]).empty() &&
+                                 std::ranges::any_of(std::span(sample.rows).subspan(i + 1), [&](const SampleRow& later) {
+                                   return later.at(text_columns[0]) == row.at(text_columns[0]) && later.numbers() > 0;
+                                 });
+    if ((has_numbers || has_known_class) && !counts && !names_label) return i;
+    after_header = row.filled() + 1 >= sample.width;
   }
   fail("it has no rows of numbers");
 }
@@ -146,13 +151,14 @@ TableLayout find_layout(std::string_view text, bool is_whole, const std::string&
   for (size_t column = 0; column < sample.width; ++column) {
     if (!sample.is_numeric(column)) text_columns.push_back(column);
   }
-  const size_t first = find_first_data_row(sample, static_cast<int64_t>(sample.width - text_columns.size()));
+  const size_t first = find_first_data_row(sample, text_columns);
   TableLayout layout{.separator = sample.separator, .first_line = sample.rows[first].line, .end = sample.width, .names = {}, .labels = {}, .notes = {}};
   size_t titles = first;
   if (first > 0 && sample.rows[first - 1].filled() + 1 >= sample.width && sample.rows[first - 1].cells.size() > 1) {
     layout.names = sample.rows[--titles].cells;
     if (layout.names.size() < sample.width) layout.names.insert(layout.names.begin(), "");  // R leaves its row names unnamed
     layout.end = layout.names.size();
+    layout.notes.push_back(fmt::format("line {} is the header", sample.rows[titles].line));
   }
   if (titles > 0) layout.notes.push_back(fmt::format("the text up to line {} is taken for a title", sample.rows[titles - 1].line));
   if (layout.end > 2 && is_index(layout, std::span(sample.rows).subspan(first))) {

@@ -100,8 +100,8 @@ TEST_F(Workflow, TheSelfCheckingExamplesPass) {
 }
 
 TEST_F(Workflow, TheTransformerLearnsAText) {
-  const Outcome outcome = shell("yes 'déjà vu, all over' | head -30 >text; example-text text 40");
-  EXPECT_THAT(outcome.out, HasSubstr("déjà vu, all over"));
+  const Outcome outcome = shell("yes 'déjà-vu fox' | head -30 >text; example-text text 40");
+  EXPECT_THAT(outcome.out, HasSubstr("déjà-vu fox\ndéjà-vu fox\n"));
   EXPECT_THAT(shell("echo short >text; example-text text").err, HasSubstr("at least 65"));
 }
 

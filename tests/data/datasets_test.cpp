@@ -173,6 +173,7 @@ TEST(Table, NeverDropsOrMisreadsARowInSilence) {
   EXPECT_THAT(with_row("\"x;1;2;3"), HasSubstr("unclosed quote"));
   EXPECT_ERROR(parse_table("Cat,1,2\ncat,3,4\n"), "only in letter case");
   EXPECT_ERROR(parse_table("1,oops,3,x\n4,5,6,y\n7,8,9,x\n"), "\"oops\" on line 1");
+  EXPECT_ERROR(parse_table("x,NA,NA\ny,1,2\nx,3,4\n"), "\"NA\" on line 1");
   EXPECT_ERROR(parse_table(""), "no rows");
 }
 

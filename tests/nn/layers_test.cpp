@@ -15,7 +15,7 @@ TEST(Layers, AStrideLeavesATailWithoutGradient) {
 
 TEST(Layers, MaxPoolingOfDegenerateWindows) {
   EXPECT_MATCH(max_pool1d(tensor({{NAN, 1.0}, {1.0, NAN}}), 2), full({2, 1}, NAN));
-  EXPECT_EQ(max_pool1d(tensor({{-5.0}}), 2, {.padding = 1})[{0, 0}].item(), -5);
+  EXPECT_EQ(max_pool1d(tensor({{-5.0}}), 2, {.padding = 1})[0][0].item(), -5);
   const Tensor x = leaf({{-INFINITY, -INFINITY}});
   const Tensor y = max_pool1d(x, 3, {.padding = 1});
   y.backward(ones({1, 1}));
