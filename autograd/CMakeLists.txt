@@ -20,11 +20,23 @@ function(backtape_kernels isa)
     BACKTAPE_ISA=${isa} Eigen=backtape_eigen_${isa} EIGEN_NO_DEBUG HWY_COMPILE_ONLY_STATIC
     "HWY_DISABLED_TARGETS=(HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128)")  # their vectors have no size
   # Only the formulas decide where a multiply and an add fuse, so every copy of a loop rounds alike.
-  target_compile_options(backtape_kernels_${isa} PRIVATE ${ARGN} -ffp-contract=off -fno-math-errno -fno-trapping-math)
+  target_compile_options(backtape_kernels_${isa} PRIVATE ${ARGN} $<$<NOT:$<BOOL:${BACKTAPE_SANITIZE}>>:-O3>
+    -ffp-contract=off -fno-math-errno -fno-trapping-math)
   set_target_properties(backtape_kernels_${isa} PROPERTIES POSITION_INDEPENDENT_CODE ON)
   target_sources(backtape_autograd PRIVATE $<TARGET_OBJECTS:backtape_kernels_${isa}>)
+  set(kernel_sets "${kernel_sets} BACKTAPE_SET(${isa})" PARENT_SCOPE)
 endfunction()
 
-set(BACKTAPE_KERNEL_FLAGS "-march=native" CACHE STRING "Flags that choose the kernels' instruction set")
-separate_arguments(flags UNIX_COMMAND "${BACKTAPE_KERNEL_FLAGS}")
-backtape_kernels(native ${flags})
+if(NOT BACKTAPE_PORTABLE)
+  set(BACKTAPE_KERNEL_FLAGS "-march=native" CACHE STRING "Flags that choose the kernels' instruction set")
+  separate_arguments(flags UNIX_COMMAND "${BACKTAPE_KERNEL_FLAGS}")
+  backtape_kernels(native ${flags})
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  # Without AES and CLMUL, Highway would silently settle for SSSE3.
+  backtape_kernels(avx512 -march=x86-64-v4 -maes -mpclmul)
+  backtape_kernels(avx2 -march=x86-64-v3 -maes -mpclmul)
+  backtape_kernels(baseline -mssse3)
+else()
+  backtape_kernels(baseline)
+endif()
+set_source_files_properties(kernels/table.cpp PROPERTIES COMPILE_DEFINITIONS "BACKTAPE_KERNEL_SETS=${kernel_sets}")

@@ -78,11 +78,13 @@ class Pending {
 
   void add(const Place& place, Tensor gradient) {
     if (!place.entry->is_leaf() && (empty() || place < first())) {
-      if (first_gradient_.defined()) others_.emplace_hint(others_.begin(), first_place_, std::move(first_gradient_));
+      if (first_gradient_.defined())
+        others_.emplace_hint(others_.begin(), first_place_, std::move(first_gradient_));
       first_place_ = place;
       first_gradient_ = std::move(gradient);
     } else {
-      accumulate(first_gradient_.defined() && !(first_place_ < place) ? first_gradient_ : others_[place], std::move(gradient));
+      accumulate(first_gradient_.defined() && !(first_place_ < place) ? first_gradient_ : others_[place],
+                 std::move(gradient));
     }
   }
 
@@ -97,7 +99,8 @@ class Sweep final : BackwardStep {
   Sweep(bool retain_graph, bool create_graph) : retain_graph_(retain_graph), mode_(create_graph) {}
 
   void seed(const Tensor& output, const Tensor& upstream) {
-    require(needs_gradient(output), "the tensor does not require a gradient: no input did, or recording was off");
+    require(needs_gradient(output),
+            "the tensor does not require a gradient: no input did, or recording was off");
     require(upstream.defined() || output.numel() == 1,
             "a tensor of shape {} needs an upstream gradient, or a sum or mean first", output.shape());
     require(!upstream.defined() || upstream.shape() == output.shape(),
@@ -133,6 +136,8 @@ class Sweep final : BackwardStep {
     const Override outside_op(context.op, nullptr);
     const Override outside_layer(context.layer_caller, Location());
     const Override outside_checkpoint(keeper, nullptr);
+    std::vector<std::function<void()>> afterwards;
+    const Override own_list(context.after_backward, restricted_ ? nullptr : &afterwards);
     ++context.backward_count;
     while (!pending_.empty()) {
       entry_ = pending_.first().entry;
@@ -146,6 +151,7 @@ class Sweep final : BackwardStep {
       if (!entry_->is_leaf() && (!restricted_ || useful_.contains(Place(entry_, 0)))) run_rule();
       grads_.clear();
     }
+    for (const auto& work : afterwards) work();
   }
 
   const Tensor& gradient_of(const Tensor& input) { return wanted_.at(Place(input.impl().edge)); }
@@ -182,14 +188,16 @@ class Sweep final : BackwardStep {
       return;
     }
     if (!is_dense(total)) total = copy_of(total);
-    add_into(total, total.impl().storage.get() == gradient.impl().storage.get() ? copy_of(gradient) : gradient);
+    add_into(total,
+             total.impl().storage.get() == gradient.impl().storage.get() ? copy_of(gradient) : gradient);
     total.mark_changed();
   }
 
   void run_rule() {
     const OpScope scope(entry_->name, entry_->where, true);
-    require(entry_->rule_type != nullptr,
-            "an earlier backward pass has freed this op's saved values; give that one {{.retain_graph = true}}");
+    require(
+        entry_->rule_type != nullptr,
+        "an earlier backward pass has freed this op's saved values; give that one {{.retain_graph = true}}");
     const Override running(context.running_entry, entry_);
     entry_->rule_type->run(entry_->rule(), *this);
     if (!retain_graph_) entry_->drop_rule();
@@ -270,9 +278,12 @@ std::vector<Tensor> grad(const std::vector<Tensor>& outputs, const std::vector<T
     for (const Tensor& input : inputs) {
       const Tensor& found = sweep.gradient_of(input);
       require(found.defined() || options.allow_unused,
-              "the outputs do not depend on input {}; {{.allow_unused = true}} gives zeros for it", gradients.size());
+              "the outputs do not depend on input {}; {{.allow_unused = true}} gives zeros for it",
+              gradients.size());
       // Two inputs can be handed one buffer, and the caller may change either gradient in place.
-      gradients.push_back(!found.defined() ? zeros_like(input) : detail::is_writable(found) ? found : found.clone());
+      gradients.push_back(!found.defined()             ? zeros_like(input)
+                          : detail::is_writable(found) ? found
+                                                       : found.clone());
     }
   });
   return gradients;

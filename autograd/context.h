@@ -3,9 +3,11 @@
 // What each thread knows about the code that it is running: the grad mode and the current op.
 
 #include <cstdint>
+#include <functional>
 #include <source_location>
 #include <string>
 #include <utility>
+#include <vector>
 
 namespace backtape {
 
@@ -44,9 +46,11 @@ struct Context {
   bool grad_enabled = true;
   const OpScope* op = nullptr;  // the outermost one
   Observer* observer = nullptr;
-  Entry* running_entry = nullptr;  // whose backward rule runs
+  Entry* running_entry = nullptr;       // whose backward rule runs
   const Keeper* recomputing = nullptr;  // set while a checkpoint runs its function again
-  Location layer_caller;           // the user's line, while a built-in layer runs
+  /// Work to do once `backward()` has filled every `grad`. Null in any other sweep.
+  std::vector<std::function<void()>>* after_backward = nullptr;
+  Location layer_caller;  // the user's line, while a built-in layer runs
   std::uint64_t tape_position = 0;
   std::uint64_t backward_count = 0;
 };

@@ -19,7 +19,8 @@ struct Watch {
 };
 
 struct Output {
-  explicit Output(const TensorImpl& result) : shape(result.shape), dtype(result.dtype), storage_id(result.storage->id) {}
+  explicit Output(const TensorImpl& result)
+      : shape(result.shape), dtype(result.dtype), storage_id(result.storage->id) {}
 
   Shape shape;
   DType dtype;
@@ -44,12 +45,15 @@ class Entry : public Counted {
   bool is_leaf() const { return input_count_ == 0; }
   /// An input that needs no gradient has an empty edge.
   std::span<Edge> inputs() { return {reinterpret_cast<Edge*>(this + 1), input_count_}; }
-  std::span<Output> outputs() { return {reinterpret_cast<Output*>(inputs().data() + input_count_), output_count_}; }
+  std::span<Output> outputs() {
+    return {reinterpret_cast<Output*>(inputs().data() + input_count_), output_count_};
+  }
   void* rule() { return outputs().data() + output_count_; }
   /// A long tape does not fit the nearer caches.
   void prefetch_inputs() {
     for (const Edge& edge : inputs()) {
-      for (int64_t at = 0; edge.entry && at < 256; at += 64) __builtin_prefetch(reinterpret_cast<char*>(edge.entry.get()) + at);
+      for (int64_t at = 0; edge.entry && at < 256; at += 64)
+        __builtin_prefetch(reinterpret_cast<char*>(edge.entry.get()) + at);
     }
   }
   /// Frees the rule and what it saved.

@@ -26,7 +26,7 @@ endif()
 # Headers sit beside their sources. Links in the build tree let them be included as <backtape/...>.
 set(BACKTAPE_INCLUDE_DIRS ${PROJECT_SOURCE_DIR}/include ${PROJECT_BINARY_DIR}/include)
 file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/include/backtape)
-foreach(folder autograd data nn)
+foreach(folder autograd data nn distributed)
   file(CREATE_LINK ${PROJECT_SOURCE_DIR}/${folder} ${PROJECT_BINARY_DIR}/include/backtape/${folder} SYMBOLIC)
 endforeach()
 
@@ -35,8 +35,10 @@ function(backtape_library name)
   add_library(backtape_${name} ${ARGN})
   add_library(backtape::${name} ALIAS backtape_${name})
   target_compile_features(backtape_${name} PUBLIC cxx_std_20)
-  target_include_directories(backtape_${name} PUBLIC "$<BUILD_INTERFACE:${BACKTAPE_INCLUDE_DIRS}>")
-  set_target_properties(backtape_${name} PROPERTIES EXPORT_NAME ${name})
+  target_include_directories(backtape_${name} PUBLIC
+    "$<BUILD_INTERFACE:${BACKTAPE_INCLUDE_DIRS}>" $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+  set_target_properties(backtape_${name} PROPERTIES
+    EXPORT_NAME ${name} SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR} INSTALL_RPATH $ORIGIN)
 endfunction()
 
 # backtape_glob(VARIABLE PATTERN...) lists sources, and notices new ones at the next build.

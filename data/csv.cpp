@@ -1,4 +1,5 @@
 #include <backtape/data/csv.h>
+
 #include <csv.h>
 #include <fast_float/fast_float.h>
 
@@ -34,8 +35,8 @@ void CsvSplitter::on_row(int terminator, void* self) noexcept {
 }
 
 inline void CsvSplitter::add_cell(const char* text, size_t size) {
-  require(used_ + size <= kMaxRowBytes && cells_.size() < kMaxColumns, "line {} is past the limit of {} MB or {} columns", line_,
-          kMaxRowBytes >> 20, kMaxColumns);
+  require(used_ + size <= kMaxRowBytes && cells_.size() < kMaxColumns,
+          "line {} is past the limit of {} MB or {} columns", line_, kMaxRowBytes >> 20, kMaxColumns);
   char* const copy = &text_[used_];
   if (size == 1) {  // most cells of a table of pixels
     *copy = *text;
@@ -57,11 +58,13 @@ void CsvSplitter::end_row(int terminator) {
 
 void CsvSplitter::check(bool well_formed) const {
   if (error_) std::rethrow_exception(error_);
-  require(well_formed && csv_get_buffer_size(parser_.get()) <= kMaxRowBytes, "line {} has a stray or unclosed quote, or a cell of over {} MB",
-          line_, kMaxRowBytes >> 20);
+  require(well_formed && csv_get_buffer_size(parser_.get()) <= kMaxRowBytes,
+          "line {} has a stray or unclosed quote, or a cell of over {} MB", line_, kMaxRowBytes >> 20);
 }
 
-void CsvSplitter::feed(std::string_view text) { check(csv_parse(parser_.get(), text.data(), text.size(), on_cell, on_row, this) == text.size()); }
+void CsvSplitter::feed(std::string_view text) {
+  check(csv_parse(parser_.get(), text.data(), text.size(), on_cell, on_row, this) == text.size());
+}
 
 void CsvSplitter::finish() { check(csv_fini(parser_.get(), on_cell, on_row, this) == 0); }
 
@@ -69,8 +72,8 @@ std::optional<double> parse_number(std::string_view cell) {
   if (cell.starts_with('+')) cell.remove_prefix(1);
   for (const char point : {'.', ','}) {
     double value = 0;
-    const auto [end, error] = fast_float::from_chars_advanced(cell.data(), cell.data() + cell.size(), value,
-                                                              fast_float::parse_options(fast_float::general, point));
+    const auto [end, error] = fast_float::from_chars_advanced(
+        cell.data(), cell.data() + cell.size(), value, fast_float::parse_options(fast_float::general, point));
     if (error == std::errc() && end == cell.data() + cell.size()) return value;
   }
   const std::string word = lower_case(cell.substr(0, 6));
@@ -79,7 +82,9 @@ std::optional<double> parse_number(std::string_view cell) {
 }
 
 std::string csv_cell(std::string_view text) {
-  const bool is_formula = !text.empty() && std::string_view("=+-@\t\r").find(text[0]) != std::string_view::npos && !parse_number(text);
+  const bool is_formula = !text.empty() &&
+                          std::string_view("=+-@\t\r").find(text[0]) != std::string_view::npos &&
+                          !parse_number(text);
   std::string cell = (is_formula ? "'" : "") + std::string(text);
   if (cell.find_first_of(",;\"\t\r\n") == std::string::npos) return cell;
   std::string quoted(csv_write(nullptr, 0, cell.data(), cell.size()), 0);

@@ -17,7 +17,7 @@ class Dataset {
   using Fetch = std::function<Batch(const Tensor& rows)>;
 
   struct Options {
-    double scale = 1;       ///< Multiplies x as it is fetched: 1.0 / 255 for pixels in 0–1.
+    double scale = 1;        ///< Multiplies x as it is fetched: 1.0 / 255 for pixels in 0–1.
     DType dtype = kFloat32;  ///< What uint8 inputs become. They stay bytes until then.
   };
 

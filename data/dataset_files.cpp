@@ -31,7 +31,8 @@ Tensor read_array(const fs::path& path) {
     return arrays.begin()->second;
   }
   const Tensor bytes = read_bytes(path);
-  return naming(path, [&] { return bytes_of(bytes).starts_with(kNpyMagic) ? parse_npy(bytes) : parse_idx(bytes); });
+  return naming(path,
+                [&] { return bytes_of(bytes).starts_with(kNpyMagic) ? parse_npy(bytes) : parse_idx(bytes); });
 }
 
 struct NamedArray {
@@ -44,8 +45,8 @@ Examples from_arrays(const NamedArray& inputs, const NamedArray& labels) {
   Examples examples{naming(inputs.name, [&] { return as_inputs(inputs.values); })};
   if (!labels.values.defined()) return examples;
   examples.labels = naming(labels.name, [&] { return as_labels(labels.values); });
-  require(examples.size() == labels.values.size(0), "{} holds {} examples, but {} holds {} labels", inputs.name, examples.size(), labels.name,
-          labels.values.size(0));
+  require(examples.size() == labels.values.size(0), "{} holds {} examples, but {} holds {} labels",
+          inputs.name, examples.size(), labels.name, labels.values.size(0));
   return examples;
 }
 
@@ -59,7 +60,8 @@ Splits read_archive(const fs::path& path) {
     require(!slot.values.defined(), "{} and {} look like the same part of the data", slot.name, key);
     slot = {path.string() + ": " + key, values};
   }
-  require(slots[0][0].values.defined() || slots[1][0].values.defined(), "{}: it has no arrays named x_train and y_train, or x and y", path.string());
+  require(slots[0][0].values.defined() || slots[1][0].values.defined(),
+          "{}: it has no arrays named x_train and y_train, or x and y", path.string());
   return {from_arrays(slots[0][0], slots[0][1]), from_arrays(slots[1][0], slots[1][1])};
 }
 
@@ -75,7 +77,8 @@ Examples read_class_folders(const fs::path& root, Shape size) {
     classes.push_back(folder.filename());
   }
   // Numbered files come in the order of their numbers, whatever their classes.
-  std::ranges::stable_sort(files, [](const auto& a, const auto& b) { return is_named_before(a.first, b.first); });
+  std::ranges::stable_sort(files,
+                           [](const auto& a, const auto& b) { return is_named_before(a.first, b.first); });
   if (size.empty()) {
     size = read_picture(files[0].first).shape().part(0, 2);
     if (size.numel() > int64_t{128} * 128) size = {64, 64};
@@ -96,7 +99,8 @@ void undo_emnist(Examples& examples, const std::string& name) {
   if (!name.starts_with("emnist") || !examples.are_pictures()) return;
   examples.inputs = examples.inputs.mT().contiguous();
   for (int letter = 1; letter <= 26 && name.find("letters") != std::string::npos; ++letter) {
-    std::ranges::replace(examples.labels.classes, std::to_string(letter), std::string(1, static_cast<char>('A' + letter - 1)));
+    std::ranges::replace(examples.labels.classes, std::to_string(letter),
+                         std::string(1, static_cast<char>('A' + letter - 1)));
   }
 }
 
@@ -104,10 +108,13 @@ Examples read_set(const SetFiles& files, const ReadOptions& options) {
   if (files.inputs.empty()) return {};
   if (fs::is_directory(files.inputs)) return read_class_folders(files.inputs, options.picture_size);
   const bool is_array = FileName(files.inputs).is_array || is_zip(files.inputs);
-  Examples examples = is_array ? from_arrays({files.inputs, read_array(files.inputs)}, {files.labels, files.labels.empty() ? Tensor() : read_array(files.labels)})
-                               : read_table(files.inputs, options.label);
+  Examples examples =
+      is_array ? from_arrays({files.inputs, read_array(files.inputs)},
+                             {files.labels, files.labels.empty() ? Tensor() : read_array(files.labels)})
+               : read_table(files.inputs, options.label);
   undo_emnist(examples, plain_name(files.inputs));
-  for (std::string& note : examples.notes) note = fmt::format("{}: {}", files.inputs.filename().string(), note);
+  for (std::string& note : examples.notes)
+    note = fmt::format("{}: {}", files.inputs.filename().string(), note);
   return examples;
 }
 
@@ -116,13 +123,15 @@ Examples read_test_set(const SetFiles& files, const ReadOptions& options) {
 }
 
 Splits read_splits(const DatasetFiles& files, ReadOptions options) {
-  if (files.train.labels.empty() && files.test.inputs.empty() && is_zip(files.train.inputs)) return read_archive(files.train.inputs);
+  if (files.train.labels.empty() && files.test.inputs.empty() && is_zip(files.train.inputs))
+    return read_archive(files.train.inputs);
   Splits splits;
   if (options.test_only) splits.test = read_test_set(files.test, options);
   if (splits.test.labels.indices.defined()) return splits;
   splits.train = read_set(files.train, options);
   if (splits.train.size() > 0) options.features = splits.train.inputs[0].numel();
-  if (splits.train.size() > 0 && splits.train.are_pictures()) options.picture_size = splits.train.inputs.shape().without(0);
+  if (splits.train.size() > 0 && splits.train.are_pictures())
+    options.picture_size = splits.train.inputs.shape().without(0);
   if (!options.test_only) splits.test = read_test_set(files.test, options);
   return splits;
 }
@@ -133,10 +142,12 @@ Splits read_dataset(const Path& path, const ReadOptions& options) {
   Splits splits = read_splits(naming(path, [&] { return find_dataset(path.c_str()); }), options);
   auto& [train, test] = splits;
   if (!test.labels.indices.defined() && train.size() > 0) test = {};
-  require((train.size() > 0 ? train : test).labels.indices.defined(), "{}: its examples have no labels", path.c_str());
+  require((train.size() > 0 ? train : test).labels.indices.defined(), "{}: its examples have no labels",
+          path.c_str());
   if (train.size() > 0 && test.size() > 0) {
-    require(train.inputs.shape().without(0) == test.inputs.shape().without(0), "{}: training examples have the shape {}, and test examples {}",
-            path.c_str(), train.inputs.shape().without(0), test.inputs.shape().without(0));
+    require(train.inputs.shape().without(0) == test.inputs.shape().without(0),
+            "{}: training examples have the shape {}, and test examples {}", path.c_str(),
+            train.inputs.shape().without(0), test.inputs.shape().without(0));
   }
   std::vector<std::string> classes = train.labels.classes;
   classes.insert(classes.end(), test.labels.classes.begin(), test.labels.classes.end());
@@ -146,7 +157,8 @@ Splits read_dataset(const Path& path, const ReadOptions& options) {
 }
 
 Examples read_examples(const Path& path, const ReadOptions& options) {
-  const bool is_unlabelled = options.features > 0 && !FileName(path.c_str()).is_array && count_columns(path) == options.features;
+  const bool is_unlabelled =
+      options.features > 0 && !FileName(path.c_str()).is_array && count_columns(path) == options.features;
   return read_set({path.c_str(), {}}, is_unlabelled ? ReadOptions{.label = "none"} : options);
 }
 

@@ -14,13 +14,15 @@ constexpr int64_t kSmallestSide = 8;
 /// Calls `visit(band, first row)` on bands of rows, so that temporaries stay small.
 void for_bands(const Tensor& array, const auto& visit) {
   const int64_t rows = std::max<int64_t>(1, (int64_t{1} << 16) / (array.numel() / array.size(0)));
-  for (int64_t first = 0; first < array.size(0); first += rows) visit(slice(array, 0, first, first + rows), first);
+  for (int64_t first = 0; first < array.size(0); first += rows)
+    visit(slice(array, 0, first, first + rows), first);
 }
 
 void require_finite(const Tensor& array) {
   for_bands(array, [](const Tensor& band, int64_t first) {
     if (sum(band.to(kFloat32) * 0).item() == 0) return;
-    fail("example {} holds NaN, infinity or a number too large for float32", first + 1 + nonzero(!isfinite(band.to(kFloat32)))[{0, 0}].item<int64_t>());
+    fail("example {} holds NaN, infinity or a number too large for float32",
+         first + 1 + nonzero(!isfinite(band.to(kFloat32)))[{0, 0}].item<int64_t>());
   });
 }
 
@@ -53,7 +55,8 @@ Examples Examples::select(const Tensor& rows) const {
 }
 
 Tensor as_inputs(const Tensor& array) {
-  require(array.dim() >= 2 && array.numel() > 0, "an array of shape {} does not hold examples, one a row", array.shape());
+  require(array.dim() >= 2 && array.numel() > 0, "an array of shape {} does not hold examples, one a row",
+          array.shape());
   if (is_floating(array.dtype())) require_finite(array);
   const Tensor plain = array.dim() == 4 ? array.squeeze(array.size(1) == 1 ? 1 : 3) : array;
   const int64_t features = array.numel() / array.size(0);
@@ -68,10 +71,12 @@ Tensor as_inputs(const Tensor& array) {
 }
 
 Labels as_labels(const Tensor& array) {
-  require((array.dim() == 1 || array.dim() == 2) && array.numel() > 0, "an array of shape {} does not hold labels", array.shape());
+  require((array.dim() == 1 || array.dim() == 2) && array.numel() > 0,
+          "an array of shape {} does not hold labels", array.shape());
   Tensor values = array.dim() == 2 ? select(array, 1, 0) : array;
   if (array.dim() == 2 && array.size(1) > 1) {
-    const bool is_one_hot = all(sum(array == 1, 1) == 1).item<bool>() && all(sum(array != 0, 1) == 1).item<bool>();
+    const bool is_one_hot =
+        all(sum(array == 1, 1) == 1).item<bool>() && all(sum(array != 0, 1) == 1).item<bool>();
     require(is_one_hot || (array.size(1) == 8 && array.dtype() == kInt64),
             "labels of shape {} are neither one-hot rows nor QMNIST's eight columns", array.shape());
     if (is_one_hot) values = argmax(array, 1);
@@ -88,7 +93,8 @@ Labels as_labels(const Tensor& array) {
     number = std::ssize(labels.classes);
     labels.classes.push_back(std::to_string(value));
   }
-  std::ranges::transform(whole.span<int64_t>(), detail::data<int64_t>(labels.indices), [&](int64_t value) { return numbers[value]; });
+  std::ranges::transform(whole.span<int64_t>(), detail::data<int64_t>(labels.indices),
+                         [&](int64_t value) { return numbers[value]; });
   return labels;
 }
 
@@ -97,7 +103,8 @@ Labels renumbered(const Labels& labels, const std::vector<std::string>& classes)
   std::map<std::string_view, int64_t> numbers;
   for (const std::string& name : classes) numbers.try_emplace(name, std::ssize(numbers));
   std::vector<int64_t> mapping;
-  for (const std::string& name : labels.classes) mapping.push_back(numbers.contains(name) ? numbers[name] : -1);
+  for (const std::string& name : labels.classes)
+    mapping.push_back(numbers.contains(name) ? numbers[name] : -1);
   const Tensor indices = index_select(tensor(mapping), 0, labels.indices);
   if (amin(indices).item() < 0) {
     const auto at = argmin(indices).item<int64_t>();
@@ -110,7 +117,8 @@ Labels renumbered(const Labels& labels, const std::vector<std::string>& classes)
 std::vector<std::string> sorted_classes(std::vector<std::string> names) {
   std::ranges::sort(names, {}, [](const std::string& name) {
     int64_t value = 0;
-    const bool is_text = std::from_chars(name.data(), name.data() + name.size(), value).ptr != name.data() + name.size();
+    const bool is_text =
+        std::from_chars(name.data(), name.data() + name.size(), value).ptr != name.data() + name.size();
     return std::tuple(is_text, is_text ? 0 : value, std::string_view(name));
   });
   names.erase(std::unique(names.begin(), names.end()), names.end());

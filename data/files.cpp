@@ -1,4 +1,5 @@
 #include <backtape/data/files.h>
+
 #include <fcntl.h>
 #include <libdeflate.h>
 #include <unistd.h>
@@ -39,8 +40,9 @@ int64_t gunzip_into(std::string_view packed, const Tensor& out) {
   while (!packed.empty()) {
     size_t read = 0;
     size_t written = 0;
-    const auto result = libdeflate_gzip_decompress_ex(decompressor.get(), packed.data(), packed.size(),
-                                                      detail::data(out) + total, out.numel() - total, &read, &written);
+    const auto result =
+        libdeflate_gzip_decompress_ex(decompressor.get(), packed.data(), packed.size(),
+                                      detail::data(out) + total, out.numel() - total, &read, &written);
     if (result == LIBDEFLATE_INSUFFICIENT_SPACE) return -1;
     require(result == LIBDEFLATE_SUCCESS, "its gzip data is cut short or damaged");
     packed.remove_prefix(read);
@@ -64,7 +66,8 @@ int64_t unpacked_limit(int64_t packed) { return std::max(kFreelyUnpacked, kLarge
 
 void require_no_bomb(int64_t packed, std::uint64_t unpacked) {
   require(unpacked <= static_cast<std::uint64_t>(unpacked_limit(packed)),
-          "it unpacks to over {} MB and over {} times its size, which is the limit; if you trust it, unpack it first",
+          "it unpacks to over {} MB and over {} times its size, which is the limit; if you trust it, unpack "
+          "it first",
           kFreelyUnpacked >> 20, kLargestRatio);
 }
 
@@ -100,7 +103,8 @@ void write_file(const Path& path, const std::vector<std::string_view>& parts) {
     fail("{}: cannot write it: {}", path.c_str(), error.what());
   }
   // The new name lasts through a power cut only once its folder is on disk too.
-  if (const int folder = open(fs::absolute(temporary).parent_path().c_str(), O_RDONLY | O_CLOEXEC); folder >= 0) {
+  if (const int folder = open(fs::absolute(temporary).parent_path().c_str(), O_RDONLY | O_CLOEXEC);
+      folder >= 0) {
     fsync(folder);
     close(folder);
   }

@@ -21,7 +21,8 @@ double median(const Tensor& x) {
 
 /// The plane with its edges repeated outward.
 Tensor extended(Tensor plane, int64_t by) {
-  for (const int axis : {0, 1}) plane = index_select(plane, axis, clamp(arange(-by, plane.size(axis) + by), 0, plane.size(axis) - 1));
+  for (const int axis : {0, 1})
+    plane = index_select(plane, axis, clamp(arange(-by, plane.size(axis) + by), 0, plane.size(axis) - 1));
   return plane;
 }
 
@@ -30,7 +31,9 @@ Tensor slide(Tensor (*pool)(const Input&, int64_t, const PoolOptions&), const Te
   return pool(pool(plane, 2 * reach + 1, {.stride = 1}).mT(), 2 * reach + 1, {.stride = 1}).mT();
 }
 
-Tensor blurred(const Tensor& plane, int64_t reach) { return slide(avg_pool1d, extended(plane, reach), reach); }
+Tensor blurred(const Tensor& plane, int64_t reach) {
+  return slide(avg_pool1d, extended(plane, reach), reach);
+}
 
 /// How far each pixel stands out from the paper around it.
 Tensor ink_of(const Tensor& picture) {
@@ -39,18 +42,21 @@ Tensor ink_of(const Tensor& picture) {
   const double solid_share = mean(is_solid).item();
   if (solid_share < 0.5) return opacity;
 
-  // Strokes are the minority, so they skew the differences from a blur. The most skewed colour shows them best.
+  // Strokes are the minority, so they skew the differences from a blur. The most skewed colour shows them
+  // best.
   const int64_t reach = std::max<int64_t>(2, std::max(picture.size(0), picture.size(1)) / 6);
   Tensor best;
   double skew = 0;
   for (const Tensor& channel : unbind(picture[{Ellipsis, Slice(0, 3)}], 2)) {
-    const Tensor plane = solid_share == 1 ? channel.contiguous() : where(is_solid, channel, median(channel[is_solid]));
+    const Tensor plane =
+        solid_share == 1 ? channel.contiguous() : where(is_solid, channel, median(channel[is_solid]));
     const double own = sum(pow(plane - blurred(plane, reach), 3)).item();
     if (!best.defined() || std::abs(own) > std::abs(skew)) std::tie(best, skew) = std::pair(plane, own);
   }
   // Closing the dark gaps that are narrower than the window leaves the paper, with its light and shadows.
   const Tensor dark_on_light = skew < 0 ? best : 1 - best;
-  const Tensor paper = -slide(max_pool1d, -slide(max_pool1d, extended(dark_on_light, 2 * reach), reach), reach);
+  const Tensor paper =
+      -slide(max_pool1d, -slide(max_pool1d, extended(dark_on_light, 2 * reach), reach), reach);
   return (paper - dark_on_light) / (skew < 0 ? maximum(paper, 0.3) : ones_like(paper));
 }
 
@@ -62,7 +68,8 @@ struct Blot {
 
   int64_t size() const { return std::max(high[0] - low[0], high[1] - low[1]); }
   int64_t gap_to(const Blot& other) const {
-    return std::max({low[0] - other.high[0], other.low[0] - high[0], low[1] - other.high[1], other.low[1] - high[1]});
+    return std::max(
+        {low[0] - other.high[0], other.low[0] - high[0], low[1] - other.high[1], other.low[1] - high[1]});
   }
 };
 
@@ -83,13 +90,15 @@ std::vector<Blot> blots_of(const Tensor& ink) {
     };
     take(start);
     for (size_t next = 0; next < blot.pixels.size(); ++next) {
-      for (int64_t neighbour = 0; neighbour < 9; ++neighbour) take(blot.pixels[next] + (neighbour / 3 - 1) * width + neighbour % 3 - 1);
+      for (int64_t neighbour = 0; neighbour < 9; ++neighbour)
+        take(blot.pixels[next] + (neighbour / 3 - 1) * width + neighbour % 3 - 1);
     }
   }
   return blots;
 }
 
-/// The heaviest patch with its broken-off parts, cropped, without specks. Undefined if specks are all there is.
+/// The heaviest patch with its broken-off parts, cropped, without specks. Undefined if specks are all there
+/// is.
 Tensor character_in(const Tensor& plane) {
   const Tensor ink = pad(plane, {1, 1, 1, 1});
   const std::vector<Blot> blots = blots_of(ink);
@@ -115,21 +124,26 @@ Tensor thickened(const Tensor& character) {
   const Tensor solid = pad((character > 0.5).to(kFloat32), {1, 1, 1, 1});
   const auto edges = [](const Tensor& x) { return sum(abs(x[Slice(1)] - x[Slice(0, -1)])).item(); };
   const double stroke = 2.5 * sum(solid).item() / std::max(edges(solid) + edges(solid.mT()), 1.0);
-  const auto reach = static_cast<int64_t>((kStroke * static_cast<double>(std::max(character.size(0), character.size(1))) - stroke) / 2);
+  const auto reach = static_cast<int64_t>(
+      (kStroke * static_cast<double>(std::max(character.size(0), character.size(1))) - stroke) / 2);
   return reach < 1 ? character : slide(max_pool1d, pad(character, std::vector(4, 2 * reach)), reach);
 }
 
 /// The picture with its longer side at the given length.
 Tensor fitted(const Tensor& picture, int64_t longest) {
-  const double factor = static_cast<double>(longest) / static_cast<double>(std::max(picture.size(0), picture.size(1)));
-  const auto scaled = [&](int64_t axis) { return std::max<int64_t>(1, std::llround(factor * static_cast<double>(picture.size(axis)))); };
+  const double factor =
+      static_cast<double>(longest) / static_cast<double>(std::max(picture.size(0), picture.size(1)));
+  const auto scaled = [&](int64_t axis) {
+    return std::max<int64_t>(1, std::llround(factor * static_cast<double>(picture.size(axis))));
+  };
   return resized(picture, scaled(0), scaled(1));
 }
 
 }  // namespace
 
 Tensor prepare_digit(const Tensor& picture, int64_t side, int64_t box) {
-  require(picture.dim() == 3 && picture.size(2) == 4 && box > 0 && box <= side, "prepare_digit: cannot fit {} into {} of {} pixels", picture.shape(), box, side);
+  require(picture.dim() == 3 && picture.size(2) == 4 && box > 0 && box <= side,
+          "prepare_digit: cannot fit {} into {} of {} pixels", picture.shape(), box, side);
   const NoGradGuard no_grad;
   const int64_t longest = std::min(kWorkingSide, std::max(picture.size(0), picture.size(1)));
   Tensor ink = ink_of(fitted(picture, longest) / 255);

@@ -2,25 +2,42 @@
 #include <backtape/autograd/ops/views.h>
 #include <backtape/data/loader.h>
 
+#include <algorithm>
+
 namespace backtape::data {
 
-DataLoader::DataLoader(Dataset dataset, LoaderOptions options) : dataset_(std::move(dataset)), options_(std::move(options)) {
+DataLoader::DataLoader(Dataset dataset, LoaderOptions options)
+    : dataset_(std::move(dataset)), options_(std::move(options)) {
   require(options_.batch >= 1, "DataLoader: the batch size is {}", options_.batch);
   require(!options_.drop_last || options_.batch <= dataset_.size(),
           "DataLoader: {} examples do not fill one batch of {}", dataset_.size(), options_.batch);
   options_.batch = std::min(options_.batch, dataset_.size());
-  if (options_.shuffle || options_.augment) position_.seed = options_.seed ? *options_.seed : default_generator()();
+  if (options_.shuffle || options_.augment)
+    position_.seed = options_.seed ? *options_.seed : default_generator()();
 }
 
 int64_t DataLoader::size() const {
-  return options_.drop_last ? dataset_.size() / options_.batch : detail::ceil_div(dataset_.size(), options_.batch);
+  return options_.drop_last ? dataset_.size() / options_.batch
+                            : detail::ceil_div(dataset_.size(), options_.batch);
 }
 
 void DataLoader::seek(const Position& position) {
   require(position.epoch >= 0 && position.batch >= 0 && position.batch < size(),
-          "DataLoader: there is no batch {} of epoch {}; an epoch has {}", position.batch, position.epoch, size());
+          "DataLoader: there is no batch {} of epoch {}; an epoch has {}", position.batch, position.epoch,
+          size());
   position_ = position;
   if (options_.shuffle) order_ = Tensor();
+}
+
+Slice DataLoader::own_part(int64_t examples) {
+  share_ = 1;
+  if (team_ == nullptr) return Slice();
+  // Batch norm needs two examples. A rank that is left without runs the first rank's, at no weight.
+  const int64_t busy = std::clamp<int64_t>(examples / 2, 1, team_->size());
+  const int64_t rank = team_->rank() < busy ? team_->rank() : 0;
+  const auto [begin, end] = std::pair(examples * rank / busy, examples * (rank + 1) / busy);
+  share_ = team_->rank() < busy ? static_cast<double>(end - begin) / static_cast<double>(examples) : 0;
+  return Slice(begin, end);
 }
 
 Batch DataLoader::next() {
@@ -30,9 +47,15 @@ Batch DataLoader::next() {
     order_ = options_.shuffle ? randperm(dataset_.size(), shuffler) : arange(dataset_.size());
   }
   const int64_t first = position_.batch * options_.batch;
-  Batch batch = dataset_.get(slice(order_, 0, first, first + options_.batch));
-  if (options_.augment) {
-    Generator of_batch(of_epoch.peek(1 + position_.batch));
+  const Tensor rows = slice(order_, 0, first, first + options_.batch);
+  const Slice part = own_part(rows.numel());
+  Batch batch = dataset_.get(team_ == nullptr ? rows : rows[part]);
+  Generator of_batch(of_epoch.peek(1 + position_.batch));
+  if (team_ != nullptr) {
+    // Each rank draws other numbers, as for dropout, and a resumed run draws the same ones again.
+    default_generator() = Generator(~of_batch.peek(team_->rank()));
+    if (options_.augment) batch.x = options_.augment(dataset_.get(rows).x, of_batch)[part];
+  } else if (options_.augment) {
     batch.x = options_.augment(batch.x, of_batch);
   }
   if (++position_.batch == size()) seek({position_.seed, position_.epoch + 1, 0});

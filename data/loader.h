@@ -1,5 +1,6 @@
 #pragma once
 
+#include <backtape/autograd/ops/indexing.h>
 #include <backtape/autograd/ops/random.h>
 #include <backtape/data/dataset.h>
 
@@ -10,10 +11,23 @@ namespace backtape::data {
 /// A random change to a batch of inputs.
 using Augmentation = std::function<Tensor(const Tensor& x, Generator& generator)>;
 
+/// Processes that train one model together; distributed::DataParallel is one.
+class Team {
+ public:
+  virtual int rank() const = 0;
+  virtual int size() const = 0;
+  /// Adds a tensor up over all ranks, in place.
+  virtual void sum(const Tensor& values) = 0;
+  virtual void share_buffers() = 0;
+
+ protected:
+  ~Team() = default;
+};
+
 struct LoaderOptions {
   int64_t batch = 1;
-  bool shuffle = false;  ///< A new order for each epoch.
-  bool drop_last = false;  ///< Leave out a last batch that is not full.
+  bool shuffle = false;                 ///< A new order for each epoch.
+  bool drop_last = false;               ///< Leave out a last batch that is not full.
   std::optional<std::uint64_t> seed{};  ///< By default, drawn from the thread's generator if one is needed.
   Augmentation augment{};
 };
@@ -40,6 +54,12 @@ class DataLoader {
   /// The next batch, from one epoch into the next without end.
   Batch next();
 
+  /// From now on, or until null is given, hands out only this rank's part of each batch.
+  void join(Team* team) { team_ = team; }
+  Team* team() const { return team_; }
+  /// The weight of that part in the last batch.
+  double share() const { return share_; }
+
   struct Iterator {
     DataLoader* loader;
     int64_t left;
@@ -54,6 +74,10 @@ class DataLoader {
   static std::default_sentinel_t end() { return {}; }
 
  private:
+  Slice own_part(int64_t examples);
+
+  Team* team_ = nullptr;
+  double share_ = 1;
   Dataset dataset_;
   LoaderOptions options_;
   Position position_;

@@ -35,10 +35,11 @@ Encoding encoding_in(std::string_view header) {
   std::string_view type = value_of(header, "descr");
   require(!type.starts_with('['), "it holds records; save the fields as plain arrays");
   require(type.size() > 3, "the 'descr' in its header is damaged");
-  require(type[2] != 'O', "it holds pickled Python objects, which are unsafe to read. If you trust it, convert it in "
+  require(type[2] != 'O',
+          "it holds pickled Python objects, which are unsafe to read. If you trust it, convert it in "
           "Python: np.save(name, np.array(np.load(name, allow_pickle=True).tolist(), dtype=np.float32))");
-  require(std::string_view("buif").find(type[2]) != std::string_view::npos,
-          "it holds {}, not real numbers", type[2] == 'U' || type[2] == 'S' ? "text" : "another type");
+  require(std::string_view("buif").find(type[2]) != std::string_view::npos, "it holds {}, not real numbers",
+          type[2] == 'U' || type[2] == 'S' ? "text" : "another type");
   const auto kind = static_cast<Encoding::Kind>(type[2]);
   const bool big_endian = type[1] == '>';
   type.remove_prefix(3);
@@ -49,7 +50,8 @@ Shape shape_in(std::string_view header) {
   std::string_view sizes = value_of(header, "shape");
   require(sizes.starts_with('('), "the 'shape' in its header is damaged");
   Shape shape;
-  for (sizes.remove_prefix(1); !(sizes = skip(sizes, " ,L")).starts_with(')');) shape.push_back(take_number(sizes, "shape"));
+  for (sizes.remove_prefix(1); !(sizes = skip(sizes, " ,L")).starts_with(')');)
+    shape.push_back(take_number(sizes, "shape"));
   return shape;
 }
 
@@ -59,7 +61,8 @@ Tensor parse_npy(const Tensor& bytes) {
   const std::string_view file = bytes_of(bytes);
   require(file.starts_with(kNpyMagic), "it is not an NPY file");
   require(file.size() >= 12, "it is cut short inside its header");
-  require(file[6] >= 1 && file[6] <= 3, "the NPY version at offset 6 is {}, not 1, 2 or 3", static_cast<int>(file[6]));
+  require(file[6] >= 1 && file[6] <= 3, "the NPY version at offset 6 is {}, not 1, 2 or 3",
+          static_cast<int>(file[6]));
   const size_t start = file[6] == 1 ? 10 : 12;
   size_t length = 0;
   for (size_t at = start; at-- > 8;) length = length << 8 | static_cast<std::uint8_t>(file[at]);
@@ -70,10 +73,12 @@ Tensor parse_npy(const Tensor& bytes) {
   const Encoding encoding = encoding_in(header);
   const Shape shape = shape_in(header);
   const bool is_fortran = value_of(header, "fortran_order").starts_with("True");
-  require(is_fortran || value_of(header, "fortran_order").starts_with("False"), "the 'fortran_order' in its header is damaged");
+  require(is_fortran || value_of(header, "fortran_order").starts_with("False"),
+          "the 'fortran_order' in its header is damaged");
   const Tensor array = decode(bytes, static_cast<int64_t>(start + length), encoding, shape);
   Shape order;
-  for (int64_t axis = 0; axis < shape.size(); ++axis) order.push_back(is_fortran ? shape.size() - 1 - axis : axis);
+  for (int64_t axis = 0; axis < shape.size(); ++axis)
+    order.push_back(is_fortran ? shape.size() - 1 - axis : axis);
   return detail::alias(array, shape, detail::strides_in_order(shape, order));
 }
 
@@ -86,13 +91,17 @@ std::string npy_header(const Tensor& array) {
   const Encoding encoding = encoding_of(array.dtype());
   std::string sizes;
   for (const int64_t size : array.shape()) sizes += fmt::format("{},", size);
-  std::string text = fmt::format("{{'descr': '{}{}{}', 'fortran_order': False, 'shape': ({}), }}", encoding.size == 1 ? '|' : '<',
-                                 static_cast<char>(encoding.kind), encoding.size, sizes);
+  std::string text =
+      fmt::format("{{'descr': '{}{}{}', 'fortran_order': False, 'shape': ({}), }}",
+                  encoding.size == 1 ? '|' : '<', static_cast<char>(encoding.kind), encoding.size, sizes);
   text.resize((text.size() + 10) / 64 * 64 + 53, ' ');  // the data starts at a multiple of 64
   text += '\n';
-  return std::string(kNpyMagic) + std::string{1, 0, static_cast<char>(text.size()), static_cast<char>(text.size() >> 8)} + text;
+  return std::string(kNpyMagic) +
+         std::string{1, 0, static_cast<char>(text.size()), static_cast<char>(text.size() >> 8)} + text;
 }
 
-void write_npy(const Path& path, const Tensor& array) { write_file(path, {npy_header(array), bytes_of(detail::row_major(array))}); }
+void write_npy(const Path& path, const Tensor& array) {
+  write_file(path, {npy_header(array), bytes_of(detail::row_major(array))});
+}
 
 }  // namespace backtape::data

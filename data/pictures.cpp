@@ -1,6 +1,7 @@
 #include <backtape/autograd/ops.h>
 #include <backtape/data/files.h>
 #include <backtape/data/pictures.h>
+
 #include <libexif/exif-data.h>
 #include <png.h>
 #include <turbojpeg.h>
@@ -10,10 +11,13 @@ namespace {
 
 using namespace std::string_view_literals;
 
-const unsigned char* unsigned_bytes(std::string_view bytes) { return reinterpret_cast<const unsigned char*>(bytes.data()); }
+const unsigned char* unsigned_bytes(std::string_view bytes) {
+  return reinterpret_cast<const unsigned char*>(bytes.data());
+}
 
 Tensor allocate_picture(int64_t height, int64_t width) {
-  require(height * width <= kMaxPicturePixels, "it is {} × {} pixels, and the limit is {} million", width, height, kMaxPicturePixels / 1'000'000);
+  require(height * width <= kMaxPicturePixels, "it is {} × {} pixels, and the limit is {} million", width,
+          height, kMaxPicturePixels / 1'000'000);
   return detail::allocate({height, width, 4}, kUInt8);
 }
 
@@ -21,11 +25,13 @@ Tensor decode_png(std::string_view bytes) {
   png_image image{};
   image.version = PNG_IMAGE_VERSION;
   const std::unique_ptr<png_image, void (*)(png_image*)> closer(&image, png_image_free);
-  require(png_image_begin_read_from_memory(&image, bytes.data(), bytes.size()) != 0, "it is a damaged PNG file: {}", image.message);
+  require(png_image_begin_read_from_memory(&image, bytes.data(), bytes.size()) != 0,
+          "it is a damaged PNG file: {}", image.message);
   image.format = PNG_FORMAT_RGBA;
   image.flags |= PNG_IMAGE_FLAG_16BIT_sRGB;
   Tensor picture = allocate_picture(image.height, image.width);
-  require(png_image_finish_read(&image, nullptr, detail::data(picture), 0, nullptr) != 0, "it is a damaged PNG file: {}", image.message);
+  require(png_image_finish_read(&image, nullptr, detail::data(picture), 0, nullptr) != 0,
+          "it is a damaged PNG file: {}", image.message);
   return picture;
 }
 
@@ -38,14 +44,17 @@ Tensor decode_jpeg(std::string_view bytes) {
   int height = 0;
   int sampling = 0;
   int colours = 0;
-  check(tjDecompressHeader3(decoder.get(), unsigned_bytes(bytes), bytes.size(), &width, &height, &sampling, &colours));
+  check(tjDecompressHeader3(decoder.get(), unsigned_bytes(bytes), bytes.size(), &width, &height, &sampling,
+                            &colours));
   require(width > 0 && height > 0, "it is a JPEG file without a picture");
   const bool is_print = colours == TJCS_CMYK || colours == TJCS_YCCK;
   Tensor picture = allocate_picture(height, width);
-  check(tjDecompress2(decoder.get(), unsigned_bytes(bytes), bytes.size(), detail::data<unsigned char>(picture), width, 0, height,
+  check(tjDecompress2(decoder.get(), unsigned_bytes(bytes), bytes.size(),
+                      detail::data<unsigned char>(picture), width, 0, height,
                       is_print ? TJPF_CMYK : TJPF_RGBA, TJFLAG_LIMITSCANS | TJFLAG_STOPONWARNING));
   if (!is_print) return picture;
-  for (const Tensor& row : unbind(picture)) row.copy_(row.to(kFloat32) * row[{Slice(), Slice(3)}] / 255);  // inks are stored inverted
+  for (const Tensor& row : unbind(picture))
+    row.copy_(row.to(kFloat32) * row[{Slice(), Slice(3)}] / 255);  // inks are stored inverted
   picture[{Ellipsis, 3}] = 255;
   return picture;
 }
@@ -53,9 +62,14 @@ Tensor decode_jpeg(std::string_view bytes) {
 /// Turns a picture as the orientation tag in a JPEG file or an EXIF block says.
 Tensor upright(const Tensor& picture, std::string_view tagged) {
   const std::unique_ptr<ExifData, void (*)(ExifData*)> exif(
-      exif_data_new_from_data(unsigned_bytes(tagged), static_cast<unsigned>(std::min<size_t>(tagged.size(), 1 << 20))), exif_data_unref);
-  const ExifEntry* entry = exif ? exif_content_get_entry(exif->ifd[EXIF_IFD_0], EXIF_TAG_ORIENTATION) : nullptr;
-  const int tag = entry != nullptr && entry->size >= 2 ? exif_get_short(entry->data, exif_data_get_byte_order(exif.get())) : 1;
+      exif_data_new_from_data(unsigned_bytes(tagged),
+                              static_cast<unsigned>(std::min<size_t>(tagged.size(), 1 << 20))),
+      exif_data_unref);
+  const ExifEntry* entry =
+      exif ? exif_content_get_entry(exif->ifd[EXIF_IFD_0], EXIF_TAG_ORIENTATION) : nullptr;
+  const int tag = entry != nullptr && entry->size >= 2
+                      ? exif_get_short(entry->data, exif_data_get_byte_order(exif.get()))
+                      : 1;
   if (tag < 2 || tag > 8) return picture;
   const Tensor turned = tag >= 5 ? picture.transpose(0, 1) : picture;
   const Shape mirrored[] = {{}, {1}, {0, 1}, {0}};
@@ -73,7 +87,9 @@ Tensor area_weights(int64_t to, int64_t from) {
 /// Resizes the first axis, one new row at a time, so that a large picture is never converted whole.
 Tensor resize_rows(const Tensor& picture, int64_t height) {
   const int64_t from = picture.size(0);
-  if (picture.numel() <= 1 << 18 && from <= 1024) return matmul(area_weights(height, from), picture.to(kFloat32).flatten(1)).reshape(picture.shape().with(0, height));
+  if (picture.numel() <= 1 << 18 && from <= 1024)
+    return matmul(area_weights(height, from), picture.to(kFloat32).flatten(1))
+        .reshape(picture.shape().with(0, height));
   std::vector<Tensor> rows;
   for (int64_t row = 0; row < height; ++row) {
     const int64_t first = row * from / height;
@@ -92,7 +108,9 @@ Tensor parse_picture(std::string_view bytes) {
   require(bytes.starts_with("\x89PNG"), "it is not a PNG or JPEG picture");
   const size_t chunk = std::min(bytes.find("eXIfMM"), bytes.find("eXIfII"));
   const Tensor picture = decode_png(bytes);
-  return chunk == std::string_view::npos ? picture : upright(picture, std::string("Exif\0\0"sv).append(bytes.substr(chunk + 4, 65000)));
+  return chunk == std::string_view::npos
+             ? picture
+             : upright(picture, std::string("Exif\0\0"sv).append(bytes.substr(chunk + 4, 65000)));
 }
 
 Tensor read_picture(const Path& path) {
@@ -101,16 +119,21 @@ Tensor read_picture(const Path& path) {
 }
 
 std::string png_bytes(const Tensor& picture) {
-  require(picture.dtype() == kUInt8 && (picture.dim() == 2 || (picture.dim() == 3 && (picture.size(2) == 3 || picture.size(2) == 4))),
-          "a picture is uint8 [height, width] or [height, width, 3 or 4], not {} {}", picture.dtype(), picture.shape());
+  require(picture.dtype() == kUInt8 &&
+              (picture.dim() == 2 || (picture.dim() == 3 && (picture.size(2) == 3 || picture.size(2) == 4))),
+          "a picture is uint8 [height, width] or [height, width, 3 or 4], not {} {}", picture.dtype(),
+          picture.shape());
   png_image image{};
   image.version = PNG_IMAGE_VERSION;
   image.height = picture.size(0);
   image.width = picture.size(1);
-  image.format = picture.dim() == 2 ? PNG_FORMAT_GRAY : picture.size(2) == 3 ? PNG_FORMAT_RGB : PNG_FORMAT_RGBA;
+  image.format = picture.dim() == 2     ? PNG_FORMAT_GRAY
+                 : picture.size(2) == 3 ? PNG_FORMAT_RGB
+                                        : PNG_FORMAT_RGBA;
   png_alloc_size_t size = PNG_IMAGE_PNG_SIZE_MAX(image);
   std::string bytes(size, 0);
-  require(png_image_write_to_memory(&image, bytes.data(), &size, 0, detail::data(picture.contiguous()), 0, nullptr) != 0,
+  require(png_image_write_to_memory(&image, bytes.data(), &size, 0, detail::data(picture.contiguous()), 0,
+                                    nullptr) != 0,
           "cannot make a PNG of {}: {}", picture.shape(), image.message);
   bytes.resize(size);
   return bytes;
@@ -119,10 +142,13 @@ std::string png_bytes(const Tensor& picture) {
 void write_png(const Path& path, const Tensor& picture) { write_file(path, {png_bytes(picture)}); }
 
 Tensor resized(const Tensor& picture, int64_t height, int64_t width) {
-  require(picture.dim() >= 2 && picture.numel() > 0 && height > 0 && width > 0, "cannot resize {} to {} × {}", picture.shape(), width, height);
+  require(picture.dim() >= 2 && picture.numel() > 0 && height > 0 && width > 0, "cannot resize {} to {} × {}",
+          picture.shape(), width, height);
   if (picture.size(0) == height && picture.size(1) == width) return picture.to(kFloat32);
   // The longer axis shrinks first, which keeps the picture in between small.
-  if (picture.size(0) * width < picture.size(1) * height / 4) return resized(picture.transpose(0, 1), width, height).transpose(0, 1);  // NOLINT(readability-suspicious-call-argument)
+  if (picture.size(0) * width < picture.size(1) * height / 4)
+    return resized(picture.transpose(0, 1), width, height)
+        .transpose(0, 1);  // NOLINT(readability-suspicious-call-argument)
   return resize_rows(resize_rows(picture, height).transpose(0, 1), width).transpose(0, 1);
 }
 

@@ -38,16 +38,23 @@ class LabelColumn {
  private:
   std::string admit(std::string_view cell, int64_t line) {
     if (cell.empty()) return fmt::format("line {} has no label", line);
-    if (!is_utf8(cell)) return fmt::format("the label on line {} is not UTF-8; save the table as \"CSV UTF-8\"", line);
-    if (names_.size() == kMaxClasses) return fmt::format("by line {} there are more than {} classes", line, kMaxClasses);
+    if (!is_utf8(cell))
+      return fmt::format("the label on line {} is not UTF-8; save the table as \"CSV UTF-8\"", line);
+    if (names_.size() == kMaxClasses)
+      return fmt::format("by line {} there are more than {} classes", line, kMaxClasses);
     std::string& name = names_.emplace_back(cell);
-    if (const auto number = parse_number(cell); number && std::isalpha(static_cast<unsigned char>(cell.back())) == 0) {
-      if (*number != std::floor(*number) || std::abs(*number) > 0x1p53) return fmt::format("the label {} on line {} is not a class", cell, line);
+    if (const auto number = parse_number(cell);
+        number && std::isalpha(static_cast<unsigned char>(cell.back())) == 0) {
+      if (*number != std::floor(*number) || std::abs(*number) > 0x1p53)
+        return fmt::format("the label {} on line {} is not a class", cell, line);
       name = std::to_string(static_cast<int64_t>(*number));
     }
     // Single letters are classes in either case.
-    const std::string& first = spellings_.try_emplace(name.size() > 1 ? lower_case(name) : name, name).first->second;
-    return first == name ? "" : fmt::format(R"(the label "{}" on line {} differs from "{}" only in letter case)", name, line, first);
+    const std::string& first =
+        spellings_.try_emplace(name.size() > 1 ? lower_case(name) : name, name).first->second;
+    return first == name ? ""
+                         : fmt::format(R"(the label "{}" on line {} differs from "{}" only in letter case)",
+                                       name, line, first);
   }
 
   std::map<std::string, int64_t, std::less<>> numbers_;
@@ -58,7 +65,8 @@ class LabelColumn {
 
 class TableReader {
  public:
-  explicit TableReader(TableLayout layout) : layout_(std::move(layout)), labels_(layout_.labels.begin(), layout_.labels.end()) {
+  explicit TableReader(TableLayout layout)
+      : layout_(std::move(layout)), labels_(layout_.labels.begin(), layout_.labels.end()) {
     for (size_t column = layout_.begin; column < layout_.end; ++column) {
       if (labels_.size() != 1 || column != labels_[0].column) features_.push_back(column);
     }
@@ -68,12 +76,15 @@ class TableReader {
 
   void add_row(Cells cells, int64_t line) {
     if (line < layout_.first_line) return;
-    const bool has_extra = cells.size() > layout_.end && !std::ranges::all_of(cells.subspan(layout_.end), &std::string_view::empty);
-    require(cells.size() >= layout_.end && !has_extra, "line {} has {} cells, and the table has {} columns", line, cells.size(), layout_.end);
+    const bool has_extra = cells.size() > layout_.end &&
+                           !std::ranges::all_of(cells.subspan(layout_.end), &std::string_view::empty);
+    require(cells.size() >= layout_.end && !has_extra, "line {} has {} cells, and the table has {} columns",
+            line, cells.size(), layout_.end);
     float* value = detail::data<float>(band_) + band_rows_ * band_.size(1);
     for (const size_t column : features_) {
       const std::string_view cell = cells[column];
-      *value++ = cell.size() == 1 && cell[0] >= '0' && cell[0] <= '9' ? static_cast<float>(cell[0] - '0') : number_in(cell, line, column);
+      *value++ = cell.size() == 1 && cell[0] >= '0' && cell[0] <= '9' ? static_cast<float>(cell[0] - '0')
+                                                                      : number_in(cell, line, column);
     }
     for (LabelColumn& label : labels_) label.add(cells[label.column], line);
     if (labels_.size() == 1) require(labels_[0].fault.empty(), "{}", labels_[0].fault);
@@ -81,7 +92,9 @@ class TableReader {
   }
 
   Examples finish() {
-    require(commas_.doubtful.empty() || commas_.sure, "{} could have a decimal comma or a thousands separator; save the numbers without separators", commas_.doubtful);
+    require(commas_.doubtful.empty() || commas_.sure,
+            "{} could have a decimal comma or a thousands separator; save the numbers without separators",
+            commas_.doubtful);
     close_band();
     Slice used;
     if (labels_.size() == 2) {
@@ -95,7 +108,8 @@ class TableReader {
     bands_.clear();
     Examples examples{.inputs = as_inputs(values), .notes = layout_.notes};
     for (size_t i = 0; i < features_.size() && !layout_.names.empty(); ++i) {
-      require(is_utf8(layout_.names[features_[i]]), "the name of column {} is not UTF-8; save the table as \"CSV UTF-8\"", features_[i] + 1);
+      require(is_utf8(layout_.names[features_[i]]),
+              "the name of column {} is not UTF-8; save the table as \"CSV UTF-8\"", features_[i] + 1);
       examples.columns.push_back(layout_.names[features_[i]]);
     }
     if (labels_.empty()) return examples;
@@ -106,10 +120,14 @@ class TableReader {
 
  private:
   float number_in(std::string_view cell, int64_t line, size_t column) {
-    const auto place = [&] { return fmt::format("\"{}\" on line {}, {},", cell.substr(0, 40), line, layout_.describe(column)); };
+    const auto place = [&] {
+      return fmt::format("\"{}\" on line {}, {},", cell.substr(0, 40), line, layout_.describe(column));
+    };
     const std::optional<double> number = parse_number(cell);
-    if (!number || !(std::abs(*number) <= FLT_MAX)) fail("{} is {}", place(), cell.empty() ? "missing" : "not a finite number");
-    if (cell.size() <= 3 && *number == std::floor(*number) && *number >= 10) return static_cast<float>(*number);
+    if (!number || !(std::abs(*number) <= FLT_MAX))
+      fail("{} is {}", place(), cell.empty() ? "missing" : "not a finite number");
+    if (cell.size() <= 3 && *number == std::floor(*number) && *number >= 10)
+      return static_cast<float>(*number);
     if (const size_t comma = cell.find(','); comma != std::string_view::npos) {
       const size_t digits = cell.find_first_not_of("+-");
       const bool could_group = cell.size() == comma + 4 && comma - digits <= 3 && cell[digits] != '0';
@@ -118,7 +136,8 @@ class TableReader {
       commas_.seen = true;
     }
     has_points_ |= cell.find('.') != std::string_view::npos;
-    if (has_points_ && commas_.seen) fail("from {} numbers have both points and commas; save them without thousands separators", place());
+    if (has_points_ && commas_.seen)
+      fail("from {} numbers have both points and commas; save them without thousands separators", place());
     return static_cast<float>(*number);
   }
 
@@ -130,12 +149,17 @@ class TableReader {
   }
 
   bool label_is_first() const {
-    const auto [first, last] = std::pair(labels_[0].fault.empty() ? labels_[0].classes() : 0, labels_[1].fault.empty() ? labels_[1].classes() : 0);
+    const auto [first, last] = std::pair(labels_[0].fault.empty() ? labels_[0].classes() : 0,
+                                         labels_[1].fault.empty() ? labels_[1].classes() : 0);
     if ((first > 1) != (last > 1)) return first > 1;
     // Beside pixels, the label is the column with far fewer values.
-    if (first > 1 && is_picture_width(features_.size() - 1) && std::max(first, last) > 2 * std::min(first, last)) return first < last;
-    fail("{} the first {} the last column could hold the classes; name the label's column (--label NAME, first or last)",
-         first > 1 ? "both" : "neither", first > 1 ? "and" : "nor");
+    if (first > 1 && is_picture_width(features_.size() - 1) &&
+        std::max(first, last) > 2 * std::min(first, last))
+      return first < last;
+    fail(
+        "{} the first {} the last column could hold the classes; name the label's column (--label NAME, "
+        "first or last)",
+        first > 1 ? "both" : "neither", first > 1 ? "and" : "nor");
   }
 
   TableLayout layout_;
@@ -173,7 +197,12 @@ Examples read_pieces(const std::function<std::string_view()>& next, const std::s
 }  // namespace
 
 Examples parse_table(std::string_view text, const std::string& label) {
-  return read_pieces([&] { return std::exchange(text, text.substr(std::min(text.size(), TextFile::kPiece))).substr(0, TextFile::kPiece); }, label);
+  return read_pieces(
+      [&] {
+        return std::exchange(text, text.substr(std::min(text.size(), TextFile::kPiece)))
+            .substr(0, TextFile::kPiece);
+      },
+      label);
 }
 
 int64_t count_columns(const Path& path) {

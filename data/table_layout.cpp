@@ -14,8 +14,13 @@ struct SampleRow {
   int64_t line;
   std::vector<std::string> cells;  // without empty ones at the end
 
-  std::string_view at(size_t column) const { return column < cells.size() ? cells[column] : std::string_view(); }
-  int64_t numbers() const { return std::ranges::count_if(cells, [](const std::string& cell) { return parse_number(cell).has_value(); }); }
+  std::string_view at(size_t column) const {
+    return column < cells.size() ? cells[column] : std::string_view();
+  }
+  int64_t numbers() const {
+    return std::ranges::count_if(cells,
+                                 [](const std::string& cell) { return parse_number(cell).has_value(); });
+  }
   size_t filled() const { return cells.size() - std::ranges::count(cells, ""); }
 };
 
@@ -24,10 +29,12 @@ struct Sample {
     size_t cells = 0;
     CsvSplitter splitter(separator, [&](Cells row, int64_t line) {
       while (row.back().empty()) row = row.first(row.size() - 1);
-      if (rows.size() < kSampleRows && (cells += row.size()) <= kSampleCells) rows.push_back({line, {row.begin(), row.end()}});
+      if (rows.size() < kSampleRows && (cells += row.size()) <= kSampleCells)
+        rows.push_back({line, {row.begin(), row.end()}});
     });
     try {
-      for (size_t at = 0; at < text.size() && rows.size() < kSampleRows; at += 65536) splitter.feed(text.substr(at, 65536));
+      for (size_t at = 0; at < text.size() && rows.size() < kSampleRows; at += 65536)
+        splitter.feed(text.substr(at, 65536));
       if (is_whole && rows.size() < kSampleRows) splitter.finish();
     } catch (const Error& error) {
       fault = error.what();  // with a wrong separator, quotes seem stray
@@ -44,7 +51,9 @@ struct Sample {
   /// Whether most of the later rows have a number in this column.
   bool is_numeric(size_t column) const {
     const auto later = std::span(rows).subspan(rows.size() / 2);
-    return 2 * std::ranges::count_if(later, [&](const SampleRow& row) { return parse_number(row.at(column)).has_value(); }) >= std::ssize(later);
+    return 2 * std::ranges::count_if(
+                   later, [&](const SampleRow& row) { return parse_number(row.at(column)).has_value(); }) >=
+           std::ssize(later);
   }
 
   char separator;
@@ -55,8 +64,11 @@ struct Sample {
 };
 
 /// Lower is likelier; names that are not a label's come last.
-constexpr std::string_view kLabelNames[] = {"label", "labels", "class", "target", "digit", "species", "variety", "category", "outcome", "y"};
-size_t label_rank(std::string_view name) { return std::ranges::find(kLabelNames, lower_case(name)) - std::begin(kLabelNames); }
+constexpr std::string_view kLabelNames[] = {"label",   "labels",  "class",    "target",  "digit",
+                                            "species", "variety", "category", "outcome", "y"};
+size_t label_rank(std::string_view name) {
+  return std::ranges::find(kLabelNames, lower_case(name)) - std::begin(kLabelNames);
+}
 
 /// pandas names the columns of a plain array 0, 1, 2 and so on.
 bool counts_columns(const SampleRow& row) {
@@ -68,21 +80,29 @@ bool counts_columns(const SampleRow& row) {
 
 /// The first row that is neither a title nor a header. A damaged row counts, so that it is reported.
 size_t find_first_data_row(const Sample& sample, const std::vector<size_t>& text_columns) {
-  const bool has_fractions = std::ranges::any_of(sample.rows, [](const SampleRow& row) { return row.cells[0].find_first_of(".,") != std::string::npos; });
+  const bool has_fractions = std::ranges::any_of(sample.rows, [](const SampleRow& row) {
+    return row.cells[0].find_first_of(".,") != std::string::npos;
+  });
   bool after_header = false;
   for (size_t i = 0; i < sample.rows.size(); ++i) {
     const SampleRow& row = sample.rows[i];
-    const bool names_label = std::ranges::any_of(row.cells, [](const std::string& cell) { return cell.size() > 1 && label_rank(cell) < std::size(kLabelNames); });
+    const bool names_label = std::ranges::any_of(row.cells, [](const std::string& cell) {
+      return cell.size() > 1 && label_rank(cell) < std::size(kLabelNames);
+    });
     if (after_header && !names_label) return i;
     const bool starts_with_number = parse_number(row.cells[0]).has_value();
-    if (row.filled() <= 2 && row.filled() < sample.width && !starts_with_number && !names_label) continue;  // a title
+    if (row.filled() <= 2 && row.filled() < sample.width && !starts_with_number && !names_label)
+      continue;  // a title
 
-    const bool counts = counts_columns(row) && (row.numbers() > 8 || row.numbers() < std::ssize(row.cells) || has_fractions);
-    const bool has_numbers = 2 * row.numbers() >= static_cast<int64_t>(sample.width - text_columns.size()) || (row.numbers() > 1 && starts_with_number);
-    const bool has_known_class = text_columns.size() == 1 && !row.at(text_columns[0]).empty() &&
-                                 std::ranges::any_of(std::span(sample.rows).subspan(i + 1), [&](const SampleRow& later) {
-                                   return later.at(text_columns[0]) == row.at(text_columns[0]) && later.numbers() > 0;
-                                 });
+    const bool counts =
+        counts_columns(row) && (row.numbers() > 8 || row.numbers() < std::ssize(row.cells) || has_fractions);
+    const bool has_numbers = 2 * row.numbers() >= static_cast<int64_t>(sample.width - text_columns.size()) ||
+                             (row.numbers() > 1 && starts_with_number);
+    const bool has_known_class =
+        text_columns.size() == 1 && !row.at(text_columns[0]).empty() &&
+        std::ranges::any_of(std::span(sample.rows).subspan(i + 1), [&](const SampleRow& later) {
+          return later.at(text_columns[0]) == row.at(text_columns[0]) && later.numbers() > 0;
+        });
     if ((has_numbers || has_known_class) && !counts && !names_label) return i;
     after_header = row.filled() + 1 >= sample.width;
   }
@@ -101,7 +121,8 @@ bool is_index(const TableLayout& layout, std::span<const SampleRow> data) {
   return data.size() > 10 && (first == 0 || first == 1);
 }
 
-std::vector<size_t> find_labels(const TableLayout& layout, const std::vector<size_t>& text_columns, const std::string& label) {
+std::vector<size_t> find_labels(const TableLayout& layout, const std::vector<size_t>& text_columns,
+                                const std::string& label) {
   const auto named = [&](std::string_view name) {
     std::vector<size_t> found;
     for (size_t i = layout.begin; i < layout.names.size(); ++i) {
@@ -113,7 +134,8 @@ std::vector<size_t> find_labels(const TableLayout& layout, const std::vector<siz
   if (!label.empty()) {
     if (!named(label).empty()) return named(label);
     if (lower_case(label) == "none") return {};
-    require(lower_case(label) == "first" || lower_case(label) == "last", "it has no column named \"{}\"", label);
+    require(lower_case(label) == "first" || lower_case(label) == "last", "it has no column named \"{}\"",
+            label);
     return {lower_case(label) == "first" ? layout.begin : layout.end - 1};
   }
   for (const std::string_view name : kLabelNames) {
@@ -132,7 +154,8 @@ bool is_picture_width(size_t columns) {
 }
 
 std::string TableLayout::describe(size_t column) const {
-  return fmt::format("column {}", column + 1) + (column < names.size() ? fmt::format(" (\"{}\")", names[column]) : "");
+  return fmt::format("column {}", column + 1) +
+         (column < names.size() ? fmt::format(" (\"{}\")", names[column]) : "");
 }
 
 TableLayout find_layout(std::string_view text, bool is_whole, const std::string& label) {
@@ -141,26 +164,38 @@ TableLayout find_layout(std::string_view text, bool is_whole, const std::string&
   Sample sample(text, is_whole, ';');
   for (const char separator : {'\t', '|', ' ', ','}) {
     Sample other(text, is_whole, separator);
-    const bool splits_decimals = separator == ',' && sample.separator != ' ' && sample.numbers > 0 && sample.fault.empty() &&
+    const bool splits_decimals = separator == ',' && sample.separator != ' ' && sample.numbers > 0 &&
+                                 sample.fault.empty() &&
                                  2 * sample.numbers >= static_cast<int64_t>(sample.rows.size());
-    if ((other.numbers > sample.numbers && !splits_decimals) || (separator == ',' && sample.numbers == 0)) sample = std::move(other);
+    if ((other.numbers > sample.numbers && !splits_decimals) || (separator == ',' && sample.numbers == 0))
+      sample = std::move(other);
   }
-  require(sample.numbers > 0, "{}", sample.fault.empty() ? "it has no rows of two or more cells with numbers in them" : sample.fault);
+  require(sample.numbers > 0, "{}",
+          sample.fault.empty() ? "it has no rows of two or more cells with numbers in them" : sample.fault);
 
   std::vector<size_t> text_columns;
   for (size_t column = 0; column < sample.width; ++column) {
     if (!sample.is_numeric(column)) text_columns.push_back(column);
   }
   const size_t first = find_first_data_row(sample, text_columns);
-  TableLayout layout{.separator = sample.separator, .first_line = sample.rows[first].line, .end = sample.width, .names = {}, .labels = {}, .notes = {}};
+  TableLayout layout{.separator = sample.separator,
+                     .first_line = sample.rows[first].line,
+                     .end = sample.width,
+                     .names = {},
+                     .labels = {},
+                     .notes = {}};
   size_t titles = first;
-  if (first > 0 && sample.rows[first - 1].filled() + 1 >= sample.width && sample.rows[first - 1].cells.size() > 1) {
+  if (first > 0 && sample.rows[first - 1].filled() + 1 >= sample.width &&
+      sample.rows[first - 1].cells.size() > 1) {
     layout.names = sample.rows[--titles].cells;
-    if (layout.names.size() < sample.width) layout.names.insert(layout.names.begin(), "");  // R leaves its row names unnamed
+    if (layout.names.size() < sample.width)
+      layout.names.insert(layout.names.begin(), "");  // R leaves its row names unnamed
     layout.end = layout.names.size();
     layout.notes.push_back(fmt::format("line {} is the header", sample.rows[titles].line));
   }
-  if (titles > 0) layout.notes.push_back(fmt::format("the text up to line {} is taken for a title", sample.rows[titles - 1].line));
+  if (titles > 0)
+    layout.notes.push_back(
+        fmt::format("the text up to line {} is taken for a title", sample.rows[titles - 1].line));
   if (layout.end > 2 && is_index(layout, std::span(sample.rows).subspan(first))) {
     layout.notes.push_back(layout.describe(layout.begin++) + " is taken for an index, and left out");
     std::erase(text_columns, 0);

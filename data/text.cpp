@@ -1,5 +1,6 @@
 #include <backtape/data/files.h>
 #include <backtape/data/text.h>
+
 #include <iconv.h>
 #include <zlib.h>
 
@@ -25,7 +26,8 @@ std::optional<std::string> to_utf8(std::string text, const char* encoding) {
 
 bool is_utf8(std::string_view text) { return to_utf8(std::string(text), "UTF-8").has_value(); }
 
-TextFile::TextFile(const Path& path) : file_(gzopen(path.c_str(), "rb"), gzclose), piece_(std::make_unique_for_overwrite<char[]>(kPiece)) {
+TextFile::TextFile(const Path& path)
+    : file_(gzopen(path.c_str(), "rb"), gzclose), piece_(std::make_unique_for_overwrite<char[]>(kPiece)) {
   if (!file_) fail("cannot read it: {}", std::generic_category().message(errno));
 }
 

@@ -23,7 +23,8 @@ Tensor Sequential::forward(const Input& x) {
 }
 
 std::unique_ptr<Module> Sequential::rebuilt() const {
-  if (typeid(*this) != typeid(Sequential)) fail("clone: cannot make another {}; use nn::clone(model, arguments...)", describe());
+  if (typeid(*this) != typeid(Sequential))
+    fail("clone: cannot make another {}; use nn::clone(model, arguments...)", describe());
   auto twin = std::make_unique<Sequential>();
   twin->adopt_twins(*this);
   twin->calls_ = calls_;

@@ -8,12 +8,17 @@ namespace {
 
 /// The weights that meet in one output (axis 0) or leave one input (axis 1).
 double fan(const Tensor& weight, int64_t axis) {
-  require(weight.dim() >= 2, "init: a weight has at least two axes, and this has the shape {}", weight.shape());
+  require(weight.dim() >= 2, "init: a weight has at least two axes, and this has the shape {}",
+          weight.shape());
   return static_cast<double>(std::max<int64_t>(weight.shape().without(axis).numel(), 1));
 }
 
-double xavier_deviation(const Tensor& weight, double gain) { return gain * std::sqrt(2 / (fan(weight, 0) + fan(weight, 1))); }
-double kaiming_deviation(const Tensor& weight, double slope) { return std::sqrt(2 / (1 + slope * slope) / fan(weight, 0)); }
+double xavier_deviation(const Tensor& weight, double gain) {
+  return gain * std::sqrt(2 / (fan(weight, 0) + fan(weight, 1)));
+}
+double kaiming_deviation(const Tensor& weight, double slope) {
+  return std::sqrt(2 / (1 + slope * slope) / fan(weight, 0));
+}
 
 void uniform_with_deviation(const Tensor& tensor, double deviation) {
   uniform_(tensor, -std::sqrt(3) * deviation, std::sqrt(3) * deviation);
@@ -31,9 +36,15 @@ void normal_(const Tensor& tensor, double mean, double deviation) {
   tensor.detach().copy_(normal(mean, deviation, tensor.shape(), tensor.dtype()));
 }
 
-void xavier_uniform_(const Tensor& weight, double gain) { uniform_with_deviation(weight, xavier_deviation(weight, gain)); }
+void xavier_uniform_(const Tensor& weight, double gain) {
+  uniform_with_deviation(weight, xavier_deviation(weight, gain));
+}
 void xavier_normal_(const Tensor& weight, double gain) { normal_(weight, 0, xavier_deviation(weight, gain)); }
-void kaiming_uniform_(const Tensor& weight, double slope) { uniform_with_deviation(weight, kaiming_deviation(weight, slope)); }
-void kaiming_normal_(const Tensor& weight, double slope) { normal_(weight, 0, kaiming_deviation(weight, slope)); }
+void kaiming_uniform_(const Tensor& weight, double slope) {
+  uniform_with_deviation(weight, kaiming_deviation(weight, slope));
+}
+void kaiming_normal_(const Tensor& weight, double slope) {
+  normal_(weight, 0, kaiming_deviation(weight, slope));
+}
 
 }  // namespace backtape::nn::init

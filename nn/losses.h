@@ -26,7 +26,8 @@ struct BinaryLossOptions {
   Tensor pos_weight{};  ///< Multiplies the loss of positive targets.
   Reduction reduction = Reduction::Mean;
 };
-Tensor binary_cross_entropy_with_logits(const Input& logits, const Tensor& target, const BinaryLossOptions& options = {});
+Tensor binary_cross_entropy_with_logits(const Input& logits, const Tensor& target,
+                                        const BinaryLossOptions& options = {});
 
 struct LossOptions {
   Reduction reduction = Reduction::Mean;

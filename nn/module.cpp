@@ -2,6 +2,7 @@
 #include <backtape/autograd/ops/raw.h>
 #include <backtape/nn/family.h>
 #include <backtape/nn/module.h>
+
 #include <cxxabi.h>
 #include <fmt/ranges.h>
 
@@ -126,7 +127,8 @@ void Module::load_state_dict(const StateDict& state, bool strict) {
     if (given == state.end()) {
       if (strict) faults.push_back(name + " is missing");
     } else if (given->second.shape() != tensor.shape()) {
-      faults.push_back(fmt::format("{} has the shape {}, not {}", name, given->second.shape(), tensor.shape()));
+      faults.push_back(
+          fmt::format("{} has the shape {}, not {}", name, given->second.shape(), tensor.shape()));
     } else if (is_floating(given->second.dtype()) != is_floating(tensor.dtype())) {
       faults.push_back(fmt::format("{} is {}, not {}", name, given->second.dtype(), tensor.dtype()));
     }
@@ -172,7 +174,8 @@ void Module::zero_grad() {
 std::string Module::path() const { return parent_ == nullptr ? "" : joined(parent_->path(), name_); }
 
 std::string Module::describe() const {
-  const std::unique_ptr<char, void (*)(void*)> full(abi::__cxa_demangle(typeid(*this).name(), nullptr, nullptr, nullptr), std::free);
+  const std::unique_ptr<char, void (*)(void*)> full(
+      abi::__cxa_demangle(typeid(*this).name(), nullptr, nullptr, nullptr), std::free);
   std::string_view type = full ? full.get() : "Module";
   type = type.substr(0, type.find('<'));
   return fmt::format("{}({})", type.substr(type.rfind(':') + 1), settings());
@@ -180,12 +183,14 @@ std::string Module::describe() const {
 
 void Module::rethrow_with_path(const Error& error) const {
   if (dynamic_cast<const LayerError*>(&error) != nullptr || typeid(error) != typeid(Error)) throw;
-  throw LayerError(fmt::format("in {}{}: {}", parent_ == nullptr ? "" : "layer " + path() + ", ", describe(), error.what()));
+  throw LayerError(fmt::format("in {}{}: {}", parent_ == nullptr ? "" : "layer " + path() + ", ", describe(),
+                               error.what()));
 }
 
 std::unique_ptr<Module> Module::rebuilt() const {
   require(rebuild_ != nullptr,
-          "clone: cannot make another {}; derive it from nn::Layer<Self>, and pass its constructor's arguments on",
+          "clone: cannot make another {}; derive it from nn::Layer<Self>, and pass its constructor's "
+          "arguments on",
           describe());
   return rebuild_();
 }
@@ -194,7 +199,8 @@ void copy_state(Module& to, const Module& from) {
   const auto outline = [](const Module& module) {
     std::vector<std::string> lines;
     for (const auto& [name, part] : module.named_modules()) lines.push_back(name + " " + part->describe());
-    for (const auto& [name, slot] : module.slots()) lines.push_back(fmt::format("{} {}", name, slot->tensor.shape()));
+    for (const auto& [name, slot] : module.slots())
+      lines.push_back(fmt::format("{} {}", name, slot->tensor.shape()));
     lines.emplace_back("nothing more");
     return lines;
   };

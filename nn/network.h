@@ -11,7 +11,7 @@ struct FitOptions {
   double lr = 1e-3;
   std::string optimizer = "adam";  ///< As for `make_optimizer`.
   int64_t epochs = 10;
-  int64_t batch = 0;  ///< 0 for all the examples at once; smaller batches are shuffled.
+  int64_t batch = 0;            ///< 0 for all the examples at once; smaller batches are shuffled.
   double validation_split = 0;  ///< The share of the examples to hold out.
   int64_t patience = 0;         ///< As in TrainOptions, like the callbacks.
   std::function<bool(const Progress&)> on_step{};

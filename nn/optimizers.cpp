@@ -12,14 +12,16 @@ namespace {
 
 void check_settings(const ParamGroup& group) {
   const auto in_range = [](const char* name, double value, double end) {
-    require(value >= 0 && value < end, "optimizer: {} must be at least 0 and below {}, and is {}", name, end, value);
+    require(value >= 0 && value < end, "optimizer: {} must be at least 0 and below {}, and is {}", name, end,
+            value);
   };
   in_range("the learning rate", group.lr, INFINITY);
   in_range("the weight decay", group.weight_decay, INFINITY);
   in_range("the momentum or first beta", group.momentum, 1);
   in_range("alpha or the second beta", group.beta2, 1);
   in_range("eps", group.eps, INFINITY);
-  require(!group.nesterov || (group.momentum > 0 && group.dampening == 0), "optimizer: Nesterov needs momentum, and no dampening");
+  require(!group.nesterov || (group.momentum > 0 && group.dampening == 0),
+          "optimizer: Nesterov needs momentum, and no dampening");
 }
 
 ParamGroup overridden(ParamGroup group, const GroupOptions& options) {
@@ -30,12 +32,16 @@ ParamGroup overridden(ParamGroup group, const GroupOptions& options) {
 }
 
 ParamGroup adam_settings(const AdamOptions& options, double default_decay) {
-  return {.lr = options.lr, .weight_decay = options.weight_decay.value_or(default_decay),
-          .momentum = options.betas.first, .beta2 = options.betas.second, .eps = options.eps};
+  return {.lr = options.lr,
+          .weight_decay = options.weight_decay.value_or(default_decay),
+          .momentum = options.betas.first,
+          .beta2 = options.betas.second,
+          .eps = options.eps};
 }
 
-constexpr double ParamGroup::* kSavedSettings[] = {&ParamGroup::lr,    &ParamGroup::weight_decay, &ParamGroup::momentum,
-                                                   &ParamGroup::beta2, &ParamGroup::eps,          &ParamGroup::dampening};
+constexpr double ParamGroup::* kSavedSettings[] = {&ParamGroup::lr,       &ParamGroup::weight_decay,
+                                                   &ParamGroup::momentum, &ParamGroup::beta2,
+                                                   &ParamGroup::eps,      &ParamGroup::dampening};
 
 /// Gives `values` (zeros, if undefined) the parameter's type and memory order, so that one loop walks both.
 void* aligned_with(const Tensor& parameter, Tensor& values) {
@@ -59,16 +65,19 @@ void Optimizer::add_param_group(const std::vector<Tensor>& params, GroupOptions 
 
 void Optimizer::add_group(const std::vector<Tensor>& params, ParamGroup settings) {
   check_settings(settings);
-  require(!params.empty(), "optimizer: there are no parameters; register a model's layers with add(\"name\", layer)");
+  require(!params.empty(),
+          "optimizer: there are no parameters; register a model's layers with add(\"name\", layer)");
   std::set<const void*> earlier;
   std::set<const void*> met;
   for (const Tensor& parameter : parameters_) earlier.insert(&parameter.impl());
   settings.params.clear();
   for (const Tensor& parameter : params) {
     require(parameter.is_leaf() && parameter.impl().edge.entry && detail::is_dense(parameter),
-            "optimizer: the {} tensor is no parameter; make it with clone() and requires_grad_(), as the last call",
+            "optimizer: the {} tensor is no parameter; make it with clone() and requires_grad_(), as the "
+            "last call",
             parameter.shape());
-    require(!earlier.contains(&parameter.impl()), "optimizer: the {} parameter is in two groups", parameter.shape());
+    require(!earlier.contains(&parameter.impl()), "optimizer: the {} parameter is in two groups",
+            parameter.shape());
     if (met.insert(&parameter.impl()).second) settings.params.push_back(parameter);
     mark_listed(parameter);
   }
@@ -95,9 +104,14 @@ void Optimizer::step() {
       State& state = *next++;
       Tensor gradient = parameter.grad();
       if (!gradient.defined()) continue;
-      kernels::Update update{.weights = detail::data(parameter), .gradient = aligned_with(parameter, gradient),
-                             .lr = group.lr, .weight_decay = group.weight_decay, .beta1 = group.momentum,
-                             .beta2 = group.beta2, .eps = group.eps, .nesterov = group.nesterov};
+      kernels::Update update{.weights = detail::data(parameter),
+                             .gradient = aligned_with(parameter, gradient),
+                             .lr = group.lr,
+                             .weight_decay = group.weight_decay,
+                             .beta1 = group.momentum,
+                             .beta2 = group.beta2,
+                             .eps = group.eps,
+                             .nesterov = group.nesterov};
       if (state.first_moment.defined()) update.gradient_share = 1 - group.dampening;
       if (adam || group.momentum != 0) update.first_moment = aligned_with(parameter, state.first_moment);
       if (rule_ != Rule::Sgd) update.second_moment = aligned_with(parameter, state.second_moment);
@@ -125,8 +139,10 @@ data::NamedTensors Optimizer::state_dict() const {
   saved["settings"] = tensor(settings);
   std::vector<int64_t> steps;
   for (const State& state : states_) {
-    if (state.first_moment.defined()) saved[fmt::format("{}.first_moment", steps.size())] = state.first_moment.clone();
-    if (state.second_moment.defined()) saved[fmt::format("{}.second_moment", steps.size())] = state.second_moment.clone();
+    if (state.first_moment.defined())
+      saved[fmt::format("{}.first_moment", steps.size())] = state.first_moment.clone();
+    if (state.second_moment.defined())
+      saved[fmt::format("{}.second_moment", steps.size())] = state.second_moment.clone();
     steps.push_back(state.steps);
   }
   saved["steps"] = tensor(steps);
@@ -135,11 +151,14 @@ data::NamedTensors Optimizer::state_dict() const {
 
 void Optimizer::load_state_dict(const data::NamedTensors& saved) {
   const auto list = [&](const char* name, size_t count) {
-    require(saved.contains(name) && saved.at(name).numel() == static_cast<int64_t>(count),
-            "the optimizer's state was saved for other parameters or groups: its \"{}\" does not have {} items", name, count);
+    require(
+        saved.contains(name) && saved.at(name).numel() == static_cast<int64_t>(count),
+        "the optimizer's state was saved for other parameters or groups: its \"{}\" does not have {} items",
+        name, count);
     return saved.at(name).to_vector<double>();
   };
-  require(list("rule", 1)[0] == static_cast<int>(rule_), "the optimizer's state was saved by another kind of optimizer");
+  require(list("rule", 1)[0] == static_cast<int>(rule_),
+          "the optimizer's state was saved by another kind of optimizer");
   const std::vector<double> steps = list("steps", states_.size());
   const std::vector<double> settings = list("settings", groups_.size() * std::size(kSavedSettings));
   std::vector<State> states;
@@ -154,20 +173,29 @@ void Optimizer::load_state_dict(const data::NamedTensors& saved) {
     states.push_back({static_cast<int64_t>(steps[i]), moment("first"), moment("second")});
   }
   states_ = std::move(states);
-  for (auto value = settings.begin(); ParamGroup& group : groups_) {
+  for (auto value = settings.begin(); ParamGroup & group : groups_) {
     for (const auto setting : kSavedSettings) group.*setting = *value++;
   }
 }
 
 SGD::SGD(const std::vector<Tensor>& params, SGDOptions options)
-    : Optimizer(Rule::Sgd, params, {.lr = options.lr, .weight_decay = options.weight_decay, .momentum = options.momentum,
-                                    .dampening = options.dampening, .nesterov = options.nesterov}) {}
+    : Optimizer(Rule::Sgd, params,
+                {.lr = options.lr,
+                 .weight_decay = options.weight_decay,
+                 .momentum = options.momentum,
+                 .dampening = options.dampening,
+                 .nesterov = options.nesterov}) {}
 
 RMSProp::RMSProp(const std::vector<Tensor>& params, RMSPropOptions options)
-    : Optimizer(Rule::RmsProp, params, {.lr = options.lr, .weight_decay = options.weight_decay,
-                                        .momentum = options.momentum, .beta2 = options.alpha, .eps = options.eps}) {}
+    : Optimizer(Rule::RmsProp, params,
+                {.lr = options.lr,
+                 .weight_decay = options.weight_decay,
+                 .momentum = options.momentum,
+                 .beta2 = options.alpha,
+                 .eps = options.eps}) {}
 
-Adam::Adam(const std::vector<Tensor>& params, AdamOptions options) : Optimizer(Rule::Adam, params, adam_settings(options, 0)) {}
+Adam::Adam(const std::vector<Tensor>& params, AdamOptions options)
+    : Optimizer(Rule::Adam, params, adam_settings(options, 0)) {}
 
 AdamW::AdamW(const std::vector<Tensor>& params, AdamOptions options)
     : Optimizer(Rule::AdamW, params, adam_settings(options, 0.01)) {}
@@ -177,12 +205,13 @@ Optimizer make_optimizer(std::string_view name, const std::vector<Tensor>& param
   static constexpr struct {
     const char* name;
     Optimizer (*make)(Params);
-  } kKinds[] = {{"sgd", [](Params all) -> Optimizer { return SGD(all); }},
-                {"momentum", [](Params all) -> Optimizer { return SGD(all, {.momentum = 0.9}); }},
-                {"nesterov", [](Params all) -> Optimizer { return SGD(all, {.momentum = 0.9, .nesterov = true}); }},
-                {"rmsprop", [](Params all) -> Optimizer { return RMSProp(all); }},
-                {"adam", [](Params all) -> Optimizer { return Adam(all); }},
-                {"adamw", [](Params all) -> Optimizer { return AdamW(all); }}};
+  } kKinds[] = {
+      {"sgd", [](Params all) -> Optimizer { return SGD(all); }},
+      {"momentum", [](Params all) -> Optimizer { return SGD(all, {.momentum = 0.9}); }},
+      {"nesterov", [](Params all) -> Optimizer { return SGD(all, {.momentum = 0.9, .nesterov = true}); }},
+      {"rmsprop", [](Params all) -> Optimizer { return RMSProp(all); }},
+      {"adam", [](Params all) -> Optimizer { return Adam(all); }},
+      {"adamw", [](Params all) -> Optimizer { return AdamW(all); }}};
   Optimizer optimizer = find_by_name(kKinds, name, "optimizer").make(params);
   ParamGroup& group = optimizer.param_groups()[0];
   group = overridden(group, options);

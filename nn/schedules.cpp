@@ -16,7 +16,9 @@ double along_cosine(double from, double to, double share) {
   return to + (from - to) * (1 + std::cos(std::numbers::pi * share)) / 2;
 }
 
-void require_steps(const char* name, int64_t steps) { require(steps > 0, "{}: the number of steps is {}", name, steps); }
+void require_steps(const char* name, int64_t steps) {
+  require(steps > 0, "{}: the number of steps is {}", name, steps);
+}
 
 }  // namespace
 
@@ -29,7 +31,7 @@ void LambdaLR::seek(int64_t steps) {
   const double factor = factor_(steps);
   require(factor >= 0 && std::isfinite(factor), "the schedule's factor at step {} is {}", steps, factor);
   steps_ = steps;
-  for (size_t i = 0; ParamGroup& group : optimizer_->param_groups()) {
+  for (size_t i = 0; ParamGroup & group : optimizer_->param_groups()) {
     if (i == initial_rates_.size()) initial_rates_.push_back(group.lr);
     group.lr = initial_rates_[i++] * factor;
     if (momentum_) group.momentum = momentum_(steps);
@@ -45,13 +47,16 @@ Schedule CosineAnnealingLR(Optimizer& optimizer, int64_t total_steps, CosineOpti
   require_steps("CosineAnnealingLR", total_steps);
   return {optimizer, [=, warmup = static_cast<double>(options.warmup_steps)](int64_t steps) {
             if (steps < options.warmup_steps) return progress(steps + 1, 0, warmup);
-            return along_cosine(1, options.final_factor, progress(steps, warmup, static_cast<double>(total_steps)));
+            return along_cosine(1, options.final_factor,
+                                progress(steps, warmup, static_cast<double>(total_steps)));
           }};
 }
 
 Schedule LinearLR(Optimizer& optimizer, double start_factor, int64_t total_steps) {
   require_steps("LinearLR", total_steps);
-  return {optimizer, [=](int64_t steps) { return std::lerp(start_factor, 1.0, progress(steps, 0, static_cast<double>(total_steps))); }};
+  return {optimizer, [=](int64_t steps) {
+            return std::lerp(start_factor, 1.0, progress(steps, 0, static_cast<double>(total_steps)));
+          }};
 }
 
 Schedule OneCycleLR(Optimizer& optimizer, int64_t total_steps, OneCycleOptions options) {
@@ -66,7 +71,8 @@ Schedule OneCycleLR(Optimizer& optimizer, int64_t total_steps, OneCycleOptions o
     };
   };
   const double first = 1 / options.div_factor;
-  return {optimizer, curve(first, 1, first / options.final_div_factor), options.cycle_momentum ? curve(0.95, 0.85, 0.95) : nullptr};
+  return {optimizer, curve(first, 1, first / options.final_div_factor),
+          options.cycle_momentum ? curve(0.95, 0.85, 0.95) : nullptr};
 }
 
 }  // namespace backtape::nn

@@ -18,21 +18,28 @@ struct Tally {
   double seconds = 0;
 
   /// Returns the batch's loss.
-  double add(const data::Batch& batch, const StepResult& result) {
-    require(result.loss.numel() == 1, "the step function's loss has the shape {}; take its mean", result.loss.shape());
-    const auto count = static_cast<double>(batch.x.size(0));
-    examples += count;
-    loss += count * result.loss.item();
-    correct += result.scores.defined() ? count * share_correct(result.scores, batch.y) : NAN;
-    return result.loss.item();
+  double add(const data::Batch& batch, const StepResult& result, const data::DataLoader& loader) {
+    require(result.loss.numel() == 1, "the step function's loss has the shape {}; take its mean",
+            result.loss.shape());
+    const double count = loader.share() > 0 ? static_cast<double>(batch.x.size(0)) : 0;
+    double sums[] = {count, count * result.loss.item(),
+                     result.scores.defined() ? count * share_correct(result.scores, batch.y) : NAN};
+    if (loader.team() != nullptr) loader.team()->sum(from_blob(std::span(sums), {3}));
+    examples += sums[0];
+    loss += sums[1];
+    correct += sums[2];
+    return sums[1] / sums[0];
   }
   Metrics means() const { return {loss / examples, std::round(correct * 1e6) / 1e6 / examples}; }
 
   static double share_correct(const Tensor& scores, const Tensor& target) {
-    if (scores.size(1) == 1) return sum((scores > 0) == (target.reshape(scores.shape()) > 0.5)).item() / static_cast<double>(scores.numel());
+    if (scores.size(1) == 1)
+      return sum((scores > 0) == (target.reshape(scores.shape()) > 0.5)).item() /
+             static_cast<double>(scores.numel());
     const Tensor guesses = argmax(scores, 1);
     const Tensor labels = target.dim() == scores.dim() ? argmax(target, 1) : target;
-    require(labels.shape() == guesses.shape(), "scores of shape {} do not fit targets of {}", scores.shape(), target.shape());
+    require(labels.shape() == guesses.shape(), "scores of shape {} do not fit targets of {}", scores.shape(),
+            target.shape());
     return sum(guesses == labels).item() / static_cast<double>(labels.numel());
   }
 };
@@ -52,26 +59,31 @@ std::vector<Record> as_records(const data::NamedTensors& saved, const char* name
               rows->second.size(1) * sizeof(double) == sizeof(Record),
           "the checkpoint was not written by nn::train: it has no {}", name);
   std::vector<Record> records(rows->second.size(0));
-  if (!records.empty()) std::memcpy(static_cast<void*>(records.data()), detail::data(rows->second), rows->second.nbytes());
+  if (!records.empty())
+    std::memcpy(static_cast<void*>(records.data()), detail::data(rows->second), rows->second.nbytes());
   return records;
 }
 
 class Trainer {
  public:
-  Trainer(const Run& run, const StepFunction& step, const TrainOptions& options) : run_(run), step_(step), options_(options) {}
+  Trainer(const Run& run, const StepFunction& step, const TrainOptions& options)
+      : run_(run), step_(step), options_(options) {}
 
   History train() {
     if (options_.resume) resume();
     // A loader that was left inside an epoch starts the next.
-    if (const auto at = run_.loader->position(); !options_.resume && at.batch != 0) run_.loader->seek({at.seed, at.epoch + 1, 0});
+    if (const auto at = run_.loader->position(); !options_.resume && at.batch != 0)
+      run_.loader->seek({at.seed, at.epoch + 1, 0});
     if (!run_.model.is_training()) run_.model.train();
     const GradModeGuard recording(true);
     while (std::ssize(history_.epochs) < options_.epochs && !is_out_of_patience() && !history_.interrupted) {
       const bool finished = run_steps();
       require_finite_weights();
+      if (team_ != nullptr) team_->share_buffers();
       if (finished) close_epoch();
-      if (!options_.checkpoint.empty()) write_checkpoint();
-      if (finished && options_.on_epoch && !options_.on_epoch(history_)) history_.interrupted = true;
+      if (!options_.checkpoint.empty() && (team_ == nullptr || team_->rank() == 0)) write_checkpoint();
+      if (finished && options_.on_epoch && on_any_rank(!options_.on_epoch(history_)))
+        history_.interrupted = true;
     }
     if (!best_.empty() && !history_.interrupted) run_.model.load_state_dict(best_);
     return history_;
@@ -88,18 +100,27 @@ class Trainer {
       run_.optimizer.zero_grad();
       const data::Batch batch = run_.loader->next();
       const StepResult result = step_(batch);
-      const double loss = tally_.add(batch, result);
-      require(std::isfinite(loss), "training stopped: the loss is {} in batch {} of epoch {}; try a lower learning rate",
-              loss, done + 1, epoch + 1);
+      const double loss = tally_.add(batch, result, *run_.loader);
+      require(std::isfinite(loss),
+              "training stopped: the loss is {} in batch {} of epoch {}; try a lower learning rate", loss,
+              done + 1, epoch + 1);
       result.loss.backward();
       if (options_.clip_norm > 0) clip_grad_norm_(run_.optimizer.parameters(), options_.clip_norm);
       run_.optimizer.step();
       if (run_.schedule != nullptr) run_.schedule->step();
       ++done;
-      history_.interrupted = options_.on_step && !options_.on_step({epoch, done, epoch * batches + done, loss});
+      history_.interrupted =
+          options_.on_step && on_any_rank(!options_.on_step({epoch, done, epoch * batches + done, loss}));
     }
     tally_.seconds += std::chrono::duration<double>(Clock::now() - start).count();
     return done == batches;
+  }
+
+  bool on_any_rank(bool holds) const {
+    if (team_ == nullptr) return holds;
+    const Tensor count = tensor(holds ? 1.0 : 0.0);
+    team_->sum(count);
+    return count.item() > 0;
   }
 
   void require_finite_weights() const {
@@ -111,7 +132,8 @@ class Trainer {
   }
 
   void close_epoch() {
-    const Metrics validation = options_.validation != nullptr ? evaluate(run_.model, *options_.validation, step_) : Metrics();
+    const Metrics validation =
+        options_.validation != nullptr ? evaluate(run_.model, *options_.validation, step_) : Metrics();
     history_.epochs.push_back({tally_.means(), validation, tally_.seconds});
     tally_ = {};
     find_best_epoch();
@@ -121,17 +143,20 @@ class Trainer {
 
   void find_best_epoch() {
     for (int64_t i = searched_; i < std::ssize(history_.epochs); searched_ = ++i) {
-      const double lowest = history_.best_epoch < 0 ? INFINITY : history_.epochs[history_.best_epoch].validation.loss;
+      const double lowest =
+          history_.best_epoch < 0 ? INFINITY : history_.epochs[history_.best_epoch].validation.loss;
       if (history_.epochs[i].validation.loss < lowest) history_.best_epoch = i;
     }
   }
 
   bool is_out_of_patience() const {
-    return options_.patience > 0 && std::ssize(history_.epochs) - 1 - history_.best_epoch >= options_.patience;
+    return options_.patience > 0 &&
+           std::ssize(history_.epochs) - 1 - history_.best_epoch >= options_.patience;
   }
 
   void write_checkpoint() const {
-    data::TensorFile extra{{{"history", as_rows(history_.epochs)}, {"tally", as_rows(std::vector{tally_})}}, options_.settings};
+    data::TensorFile extra{{{"history", as_rows(history_.epochs)}, {"tally", as_rows(std::vector{tally_})}},
+                           options_.settings};
     for (const auto& [name, tensor] : best_) extra.tensors[kBest + name] = tensor;
     save_checkpoint(run_, options_.checkpoint, extra);
   }
@@ -139,8 +164,8 @@ class Trainer {
   void resume() {
     data::Metadata saved = data::read_safetensors(options_.checkpoint).metadata;
     for (const auto& [name, value] : options_.settings) {
-      require(saved[name] == value, "{}: the run began with {} {}, and cannot go on with {}", options_.checkpoint.c_str(),
-              name, saved[name], value);
+      require(saved[name] == value, "{}: the run began with {} {}, and cannot go on with {}",
+              options_.checkpoint.c_str(), name, saved[name], value);
     }
     const data::TensorFile extra = load_checkpoint(run_, options_.checkpoint);
     history_.epochs = as_records<Epoch>(extra.tensors, "history");
@@ -154,6 +179,7 @@ class Trainer {
   static constexpr const char* kBest = "best.";
 
   Run run_;
+  data::Team* team_ = run_.loader->team();
   const StepFunction& step_;
   const TrainOptions& options_;
   History history_;
@@ -164,9 +190,11 @@ class Trainer {
 
 }  // namespace
 
-History train(Module& model, Optimizer& optimizer, data::DataLoader& loader, const StepFunction& step, const TrainOptions& options) {
+History train(Module& model, Optimizer& optimizer, data::DataLoader& loader, const StepFunction& step,
+              const TrainOptions& options) {
   require(options.epochs >= 0, "train: the number of epochs is {}", options.epochs);
-  require(options.patience == 0 || options.validation != nullptr, "train: early stopping needs validation data");
+  require(options.patience == 0 || options.validation != nullptr,
+          "train: early stopping needs validation data");
   require(!options.resume || !options.checkpoint.empty(), "train: resuming needs the checkpoint's path");
   return Trainer({model, optimizer, &loader, options.schedule}, step, options).train();
 }
@@ -174,7 +202,7 @@ History train(Module& model, Optimizer& optimizer, data::DataLoader& loader, con
 Metrics evaluate(Module& model, data::DataLoader& loader, const StepFunction& step) {
   const EvalGuard guard(model);
   Tally tally;
-  for (const data::Batch& batch : loader) tally.add(batch, step(batch));
+  for (const data::Batch& batch : loader) tally.add(batch, step(batch), loader);
   return tally.means();
 }
 
@@ -193,7 +221,8 @@ EvalGuard::EvalGuard(Module& model) {
 }
 
 EvalGuard::~EvalGuard() {
-  for (const auto& [module, training] : modes_) module->train(training);  // parents come before their children
+  for (const auto& [module, training] : modes_)
+    module->train(training);  // parents come before their children
 }
 
 }  // namespace backtape::nn

@@ -11,7 +11,8 @@ namespace backtape::nn {
 /// What a step function gives: the batch's mean loss and, for accuracy, scores of [batch, classes].
 /// A single column of scores stands for class 1 where it is above 0.
 struct StepResult {
-  StepResult(Tensor mean_loss, Tensor class_scores = {}) : loss(std::move(mean_loss)), scores(std::move(class_scores)) {}
+  StepResult(Tensor mean_loss, Tensor class_scores = {})
+      : loss(std::move(mean_loss)), scores(std::move(class_scores)) {}
 
   Tensor loss;
   Tensor scores;
@@ -48,13 +49,14 @@ struct TrainOptions {
   Schedule* schedule = nullptr;            ///< Stepped after each batch.
   double clip_norm = 0;                    ///< If above 0, for `clip_grad_norm_`.
   data::DataLoader* validation = nullptr;  ///< Evaluated after each epoch.
-  /// If above 0: stop after this many epochs without a lower validation loss, and go back to the best weights.
+  /// If above 0: stop after this many epochs without a lower validation loss, and go back to the best
+  /// weights.
   int64_t patience = 0;
   /// Callbacks return whether to go on.
   std::function<bool(const Progress&)> on_step{};
   std::function<bool(const History&)> on_epoch{};
-  data::Path checkpoint{};  ///< Written after each epoch, and when a callback ends the run.
-  bool resume = false;      ///< Go on from the checkpoint.
+  data::Path checkpoint{};    ///< Written after each epoch, and when a callback ends the run.
+  bool resume = false;        ///< Go on from the checkpoint.
   data::Metadata settings{};  ///< Kept in the checkpoint; resuming with others is an error.
 };
 

@@ -43,19 +43,27 @@ CLI::Validator optimizer_name() {
 
 void add_common_flags(CLI::App& command, Console& console) {
   command.add_flag("--json", console.json, "Print one JSON object, and nothing else, on standard output");
-  command.add_option_function<int>("--threads", set_num_threads, "Threads to use; results do not depend on it (default: all cores)")
+  command
+      .add_option_function<int>("--threads", set_num_threads,
+                                "Threads to use; results do not depend on it (default: all cores)")
       ->check(at_least(1, 1024));
 }
 
 CLI::Option* add_hidden_flag(CLI::App& command, std::vector<int64_t>& widths) {
   return command.add_option("--hidden", widths, "Widths of the hidden layers, such as 32,16")
-      ->delimiter(',')->type_name("N,N")->check(at_least(1, 1e6));
+      ->delimiter(',')
+      ->type_name("N,N")
+      ->check(at_least(1, 1e6));
 }
 
-int run(CLI::App& program, Console& console, int argc, const char* const* argv, const std::function<int()>& work) {
-  program.set_version_flag("--version", fmt::format("{} {} ({} kernels)", program.get_name(), BACKTAPE_VERSION,
-                                                    kernels::table().instruction_set));
+int run(CLI::App& program, Console& console, int argc, const char* const* argv,
+        const std::function<int()>& work) {
+  program.set_version_flag("--version", [&] {
+    return fmt::format("{} {} ({} kernels)", program.get_name(), BACKTAPE_VERSION,
+                       kernels::table().instruction_set);
+  });
   try {
+    kernels::table();  // refuses a processor that the build does not suit
     program.parse(argc, argv);
     return work();
   } catch (const CLI::ParseError& error) {

@@ -1,9 +1,9 @@
 #include "apps/common/console.h"
 
+#include <nlohmann/json.hpp>
 #include <unistd.h>
 
 #include <cmath>
-#include <nlohmann/json.hpp>
 
 namespace backtape::app {
 
@@ -21,6 +21,7 @@ void Console::clear_bar() {
 }
 
 void Console::print_line(const std::string& line) {
+  if (silent) return;
   clear_bar();
   std::FILE* const stream = json ? stderr : stdout;
   fmt::print(stream, "{}\n", printable(line));
@@ -33,21 +34,23 @@ void Console::print_result(const Json& result) const {
 
 void Console::show_progress(const nn::Progress& progress, int64_t batches, int64_t epochs) {
   static const bool on_terminal = isatty(STDERR_FILENO) != 0;
-  if (!on_terminal || std::chrono::steady_clock::now() < next_redraw_) return;
+  if (silent || !on_terminal || std::chrono::steady_clock::now() < next_redraw_) return;
   next_redraw_ = std::chrono::steady_clock::now() + std::chrono::milliseconds(50);
   constexpr int64_t kWidth = 30;
   const std::string filled(kWidth * progress.batch / batches, '#');
-  fmt::print(stderr, "\repoch {}/{} [{:.<{}}] {}/{}  loss {:.4f}\x1b[K", progress.epoch + 1, epochs, filled, kWidth,
-             progress.batch, batches, progress.loss);
+  fmt::print(stderr, "\repoch {}/{} [{:.<{}}] {}/{}  loss {:.4f}\x1b[K", progress.epoch + 1, epochs, filled,
+             kWidth, progress.batch, batches, progress.loss);
   bar_shown_ = true;
 }
 
 void Console::show_epoch(const nn::History& history, int64_t epochs, std::string_view validation_name) {
   const auto [training, validation, seconds] = history.epochs.back();
-  std::string line = fmt::format("epoch {:{}}/{}  loss {:.4f}  accuracy {:6.2f}%", history.epochs.size(),
-                                 std::to_string(epochs).size(), epochs, training.loss, 100 * training.accuracy);
+  std::string line =
+      fmt::format("epoch {:{}}/{}  loss {:.4f}  accuracy {:6.2f}%", history.epochs.size(),
+                  std::to_string(epochs).size(), epochs, training.loss, 100 * training.accuracy);
   if (!std::isnan(validation.accuracy)) {
-    line += fmt::format("  {0} loss {1:.4f}  {0} accuracy {2:6.2f}%", validation_name, validation.loss, 100 * validation.accuracy);
+    line += fmt::format("  {0} loss {1:.4f}  {0} accuracy {2:6.2f}%", validation_name, validation.loss,
+                        100 * validation.accuracy);
   }
   say("{}  {:.3f} s", line, seconds);
 }

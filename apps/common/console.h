@@ -4,8 +4,9 @@
 
 #include <backtape/nn/train.h>
 
-#include <chrono>
 #include <nlohmann/json_fwd.hpp>
+
+#include <chrono>
 
 namespace backtape::app {
 
@@ -20,6 +21,7 @@ class Console {
  public:
   /// Standard output then holds the result alone, and lines for people go to standard error.
   bool json = false;
+  bool silent = false;
 
   template <class... Args>
   void say(fmt::format_string<const Args&...> format, const Args&... arguments) {
@@ -44,7 +46,9 @@ std::string printable(std::string_view text);
 
 class Stopwatch {
  public:
-  double seconds() const { return std::chrono::duration<double>(std::chrono::steady_clock::now() - start_).count(); }
+  double seconds() const {
+    return std::chrono::duration<double>(std::chrono::steady_clock::now() - start_).count();
+  }
 
  private:
   std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();

@@ -6,11 +6,14 @@
 namespace bt = backtape;
 
 /// Each row of u depends on its own row of t alone, so the gradient of the sum holds every derivative.
-bt::Tensor derivative(const bt::Tensor& u, const bt::Tensor& t) { return bt::grad(bt::sum(u), t, {.create_graph = true}); }
+bt::Tensor derivative(const bt::Tensor& u, const bt::Tensor& t) {
+  return bt::grad(bt::sum(u), t, {.create_graph = true});
+}
 
 int main() {
   bt::manual_seed(0);
-  bt::nn::Sequential net{bt::nn::Linear(1, 32), bt::nn::Tanh(), bt::nn::Linear(32, 32), bt::nn::Tanh(), bt::nn::Linear(32, 1)};
+  bt::nn::Sequential net{bt::nn::Linear(1, 32), bt::nn::Tanh(), bt::nn::Linear(32, 32), bt::nn::Tanh(),
+                         bt::nn::Linear(32, 1)};
   // This form meets both initial conditions whatever the network gives.
   const auto solution = [&](const bt::Tensor& t) { return 1 - t + t * t * net(4 * t - 2); };
 

@@ -12,7 +12,8 @@ struct Block : bt::nn::Layer<Block> {
         norm1(add("norm1", bt::nn::LayerNorm(width))),
         attention(add("attention", bt::nn::MultiheadAttention(width, heads, {.batch_first = true}))),
         norm2(add("norm2", bt::nn::LayerNorm(width))),
-        mlp(add("mlp", bt::nn::Sequential{bt::nn::Linear(width, 4 * width), bt::nn::GELUTanh(), bt::nn::Linear(4 * width, width)})) {}
+        mlp(add("mlp", bt::nn::Sequential{bt::nn::Linear(width, 4 * width), bt::nn::GELUTanh(),
+                                          bt::nn::Linear(4 * width, width)})) {}
 
   bt::Tensor forward(const bt::Tensor& x) {
     const bt::Tensor mixed = x + attention(norm1(x), {.is_causal = true});

@@ -3,6 +3,7 @@
 // The textbook's layer gradients in plain Eigen. It shares no code with the tape that it checks.
 
 #include <Eigen/Core>
+
 #include <vector>
 
 namespace backtape::mnist::analytic {

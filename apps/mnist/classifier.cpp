@@ -32,7 +32,8 @@ int64_t character_box(const Tensor& pictures) {
   const Tensor sample = pictures[Slice(0, None, 1 + pictures.size(0) / 200)];
   const auto extents = [&](int64_t axis) { return sum(any(sample > 32, axis), 1); };
   const auto box = sort(maximum(extents(1), extents(2))).values[sample.size(0) / 2].item<int64_t>();
-  const bool is_character = sample.size(1) == sample.size(2) && 10 * box <= 9 * sample.size(1) && mean(sample > 127).item() < 0.25;
+  const bool is_character =
+      sample.size(1) == sample.size(2) && 10 * box <= 9 * sample.size(1) && mean(sample > 127).item() < 0.25;
   return is_character ? box : 0;
 }
 
@@ -48,15 +49,18 @@ Blueprint blueprint_for(const Recipe& recipe, const data::Examples& training) {
   const Tensor features = training.inputs.to(kFloat64);
   const Tensor deviations = backtape::std(features, 0, {.correction = 0});
   blueprint.feature_means = mean(features, 0).to_vector<double>();
-  blueprint.feature_deviations = where(amax(features, 0) > amin(features, 0), deviations, 1).to_vector<double>();
+  blueprint.feature_deviations =
+      where(amax(features, 0) > amin(features, 0), deviations, 1).to_vector<double>();
   blueprint.feature_names = training.columns;
   return blueprint;
 }
 
 Blueprint blueprint_in(const data::TensorFile& file) {
-  require(file.metadata.contains(kVersionKey), "it is not a model that backtape-mnist train wrote: its metadata has no {}", kVersionKey);
-  require(file.metadata.at(kVersionKey) == kVersion, "it is a model of version {}, and this program reads version {}",
-          file.metadata.at(kVersionKey), kVersion);
+  require(file.metadata.contains(kVersionKey),
+          "it is not a model that backtape-mnist train wrote: its metadata has no {}", kVersionKey);
+  require(file.metadata.at(kVersionKey) == kVersion,
+          "it is a model of version {}, and this program reads version {}", file.metadata.at(kVersionKey),
+          kVersion);
   Blueprint blueprint;
   for_each_item(blueprint, [&](const char* key, auto& value) {
     try {
@@ -72,17 +76,20 @@ Blueprint blueprint_in(const data::TensorFile& file) {
   int64_t width = Shape(blueprint.input_shape).numel();
   const auto features = static_cast<size_t>(rank == 1 ? width : 0);
   bool fits = (rank == 1 || rank == 2) && blueprint.feature_means.size() == features &&
-              blueprint.feature_deviations.size() == features && blueprint.hidden.size() <= file.tensors.size();
+              blueprint.feature_deviations.size() == features &&
+              blueprint.hidden.size() <= file.tensors.size();
   std::vector<int64_t> widths = blueprint.hidden;
   widths.push_back(std::ssize(blueprint.classes));
-  for (const int64_t next : widths) fits = fits && Shape{std::exchange(width, next), next}.numel() <= 4 * stored;
+  for (const int64_t next : widths)
+    fits = fits && Shape{std::exchange(width, next), next}.numel() <= 4 * stored;
   require(fits, "its metadata describes another network than its weights");
   return blueprint;
 }
 
 /// Returns how many features they give.
 int64_t append_convolutions(nn::Sequential& network, Shape picture) {
-  require(picture.size() == 2 && std::min(picture[0], picture[1]) >= 16, "the cnn recipe takes pictures of at least 16 × 16, not {}", picture);
+  require(picture.size() == 2 && std::min(picture[0], picture[1]) >= 16,
+          "the cnn recipe takes pictures of at least 16 × 16, not {}", picture);
   for (const int layer : {1, 2}) {
     network.append(fmt::format("conv{}", layer), nn::Conv2d(layer == 1 ? 1 : 16, int64_t{16} * layer, 5));
     network.append(fmt::format("conv{}_pool", layer), nn::MaxPool2d(2));
@@ -97,8 +104,10 @@ int64_t append_convolutions(nn::Sequential& network, Shape picture) {
 nn::Sequential network_for(const Blueprint& blueprint) {
   nn::Sequential network;
   const bool is_cnn = blueprint.architecture == "cnn";
-  require(is_cnn || blueprint.architecture == "mlp", "there is no architecture named \"{}\"", blueprint.architecture);
-  int64_t width = is_cnn ? append_convolutions(network, Shape(blueprint.input_shape)) : Shape(blueprint.input_shape).numel();
+  require(is_cnn || blueprint.architecture == "mlp", "there is no architecture named \"{}\"",
+          blueprint.architecture);
+  int64_t width = is_cnn ? append_convolutions(network, Shape(blueprint.input_shape))
+                         : Shape(blueprint.input_shape).numel();
   int layer = 0;
   for (const int64_t next : blueprint.hidden) {
     network.append(fmt::format("fc{}", ++layer), nn::Linear(std::exchange(width, next), next));
@@ -125,7 +134,8 @@ Tensor in_model_order(const data::Examples& examples, const std::vector<std::str
 
 Classifier::Classifier(Blueprint plan) : blueprint(std::move(plan)), network(network_for(blueprint)) {}
 
-Classifier::Classifier(const Recipe& recipe, const data::Examples& training) : Classifier(blueprint_for(recipe, training)) {
+Classifier::Classifier(const Recipe& recipe, const data::Examples& training)
+    : Classifier(blueprint_for(recipe, training)) {
   if (recipe.init_deviation == 0) return;
   for (const auto& [name, parameter] : network.named_parameters()) {
     if (parameter.dim() > 1) nn::init::normal_(parameter, 0, recipe.init_deviation);
@@ -138,7 +148,8 @@ Classifier Classifier::load(const std::string& path) {
   return data::naming(path, [&] {
     Classifier classifier(blueprint_in(file));
     classifier.network.load_state_dict(file.tensors);
-    for (const auto& [name, tensor] : file.tensors) require(all(isfinite(tensor)).item<bool>(), "{} holds NaN or infinity", name);
+    for (const auto& [name, tensor] : file.tensors)
+      require(all(isfinite(tensor)).item<bool>(), "{} holds NaN or infinity", name);
     classifier.network.eval();
     return classifier;
   });
@@ -156,17 +167,20 @@ data::Dataset Classifier::dataset(const data::Examples& examples) const {
   const Shape wanted(blueprint.input_shape);
   Tensor inputs = in_model_order(examples, blueprint.feature_names);
   require(inputs.shape().without(0) == wanted, "the model takes {} of shape {}, and the data has {} of {}",
-          takes_pictures() ? "pictures" : "rows", wanted, examples.are_pictures() ? "pictures" : "rows", inputs.shape().without(0));
+          takes_pictures() ? "pictures" : "rows", wanted, examples.are_pictures() ? "pictures" : "rows",
+          inputs.shape().without(0));
   if (!takes_pictures()) {
     inputs = ((inputs - tensor(blueprint.feature_means)) / tensor(blueprint.feature_deviations)).to(kFloat32);
   }
   return {blueprint.architecture == "cnn" ? inputs.unsqueeze(1) : inputs.flatten(1),
-          data::renumbered(examples.labels, blueprint.classes).indices, {.scale = blueprint.input_scale}};
+          data::renumbered(examples.labels, blueprint.classes).indices,
+          {.scale = blueprint.input_scale}};
 }
 
 data::ReadOptions Classifier::read_options(bool test_only) const {
   const Shape shape(blueprint.input_shape);
-  return {.test_only = test_only, .picture_size = takes_pictures() ? shape : Shape(), .features = shape.numel()};
+  return {
+      .test_only = test_only, .picture_size = takes_pictures() ? shape : Shape(), .features = shape.numel()};
 }
 
 nn::StepFunction Classifier::step_function(double label_smoothing) {

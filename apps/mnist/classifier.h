@@ -20,7 +20,7 @@ struct Blueprint {
   std::vector<double> feature_deviations{};
   std::vector<std::string> feature_names{};
   std::vector<std::string> classes{};
-  int64_t character_box = 0;  // if the pictures are centred characters, light on black: their usual size
+  int64_t character_box = 0;    // if the pictures are centred characters, light on black: their usual size
   std::string held_out_from{};  // the fingerprint of the one set that was split for training, if one was
 };
 

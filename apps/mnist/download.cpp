@@ -1,6 +1,7 @@
 #include "apps/mnist/download.h"
 
 #include <backtape/data/files.h>
+
 #include <curl/curl.h>
 #include <fmt/ranges.h>
 #include <openssl/sha.h>
@@ -48,7 +49,8 @@ std::string sha256(std::string_view bytes) {
   return fmt::format("{:02x}", fmt::join(digest, ""));
 }
 
-void download(const RemoteFile& file, const std::vector<std::string>& mirrors, const std::filesystem::path& folder) {
+void download(const RemoteFile& file, const std::vector<std::string>& mirrors,
+              const std::filesystem::path& folder) {
   std::vector<std::string> failures;
   for (const std::string& mirror : mirrors) {
     const std::string url = mirror + (mirror.ends_with('/') ? "" : "/") + file.name;

@@ -33,11 +33,13 @@ std::vector<double> against_analytic(const nn::Sequential& original, const data:
   std::vector<analytic::Layer> layers;
   for (int64_t i = 0; i < network.size(); i += 2) {
     const auto& linear = network.at<nn::Linear>(i);
-    layers.push_back({matrix_of(linear.weight).transpose(), matrix_of(linear.bias), matrix_of(values[std::min(i + 2, network.size())])});
+    layers.push_back({matrix_of(linear.weight).transpose(), matrix_of(linear.bias),
+                      matrix_of(values[std::min(i + 2, network.size())])});
   }
   const double rounding = type == kFloat32 ? FLT_EPSILON : DBL_EPSILON;
   std::vector<double> errors;
-  for (int64_t i = 0; const auto& reference : analytic::gradients(layers, matrix_of(batch.x), batch.y.to_vector<int64_t>(), rounding)) {
+  for (int64_t i = 0; const auto& reference : analytic::gradients(layers, matrix_of(batch.x),
+                                                                  batch.y.to_vector<int64_t>(), rounding)) {
     const auto& linear = network.at<nn::Linear>(i);
     errors.push_back(relative_error(matrix_of(linear.weight.grad()).transpose(), reference.weights));
     errors.push_back(relative_error(matrix_of(linear.bias.grad()), reference.bias));
@@ -93,7 +95,8 @@ std::map<std::string, double> against_differences(const nn::Sequential& original
 }  // namespace
 
 bool Comparison::passes() const {
-  return float64.value_or(0) < kFloat64Limit && float32.value_or(0) < kFloat32Limit && differences.value_or(0) < kDifferencesLimit;
+  return float64.value_or(0) < kFloat64Limit && float32.value_or(0) < kFloat32Limit &&
+         differences.value_or(0) < kDifferencesLimit;
 }
 
 std::string error_text(std::optional<double> error) { return error ? fmt::format("{:.1e}", *error) : "-"; }

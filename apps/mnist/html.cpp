@@ -1,6 +1,7 @@
 #include "apps/mnist/html.h"
 
 #include <backtape/data/pictures.h>
+
 #include <openssl/evp.h>
 
 #include <algorithm>
@@ -38,7 +39,9 @@ double tick_step(double range) {
 std::string escaped(std::string_view text) {
   std::string safe;
   for (const char letter : text) {
-    safe += std::string_view("&<>\"'").find(letter) == std::string_view::npos ? std::string(1, letter) : fmt::format("&#{};", static_cast<int>(letter));
+    safe += std::string_view("&<>\"'").find(letter) == std::string_view::npos
+                ? std::string(1, letter)
+                : fmt::format("&#{};", static_cast<int>(letter));
   }
   return safe;
 }
@@ -49,13 +52,16 @@ std::string page(std::string_view title, const std::string& body) {
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
 <title>{}</title><style>{}</style>
 {}</html>
-)", escaped(title), kStyle, body);
+)",
+                     escaped(title), kStyle, body);
 }
 
 std::string image(const Tensor& picture, std::string_view description) {
   const std::string png = data::png_bytes(picture);
   std::string base64(png.size() / 3 * 4 + 5, 0);
-  base64.resize(EVP_EncodeBlock(reinterpret_cast<unsigned char*>(base64.data()), reinterpret_cast<const unsigned char*>(png.data()), static_cast<int>(png.size())));
+  base64.resize(EVP_EncodeBlock(reinterpret_cast<unsigned char*>(base64.data()),
+                                reinterpret_cast<const unsigned char*>(png.data()),
+                                static_cast<int>(png.size())));
   return fmt::format(R"(<img alt="{}" src="data:image/png;base64,{}">)", escaped(description), base64);
 }
 
@@ -80,25 +86,34 @@ std::string line_chart(std::string_view title, const std::vector<Series>& lines)
   const double bottom = std::floor(low / step);
   const auto ticks = static_cast<int>(std::max(1.0, std::ceil(high / step) - bottom));
   const auto epochs = std::ssize(lines[0].values);
-  const auto x = [&](int64_t epoch) { return epochs == 1 ? 215 : 50 + 335 * static_cast<double>(epoch - 1) / static_cast<double>(epochs - 1); };
+  const auto x = [&](int64_t epoch) {
+    return epochs == 1 ? 215 : 50 + 335 * static_cast<double>(epoch - 1) / static_cast<double>(epochs - 1);
+  };
   const auto y = [&](double value) { return 210 - 180 * (value / step - bottom) / ticks; };
 
-  std::string svg = fmt::format(R"(<svg viewBox="0 0 400 246" role="img" aria-label="{0}"><text x="0" y="14" font-weight="bold">{0}</text>)", escaped(title));
+  std::string svg = fmt::format(
+      R"(<svg viewBox="0 0 400 246" role="img" aria-label="{0}"><text x="0" y="14" font-weight="bold">{0}</text>)",
+      escaped(title));
   for (int tick = 0; tick <= ticks; ++tick) {
     const double value = (bottom + tick) * step;
-    svg += fmt::format(R"(<line x1="50" x2="385" y1="{0:.1f}" y2="{0:.1f}"/><text x="44" y="{0:.1f}" dy="4" text-anchor="end">{1:.5g}</text>)", y(value), value);
+    svg += fmt::format(
+        R"(<line x1="50" x2="385" y1="{0:.1f}" y2="{0:.1f}"/><text x="44" y="{0:.1f}" dy="4" text-anchor="end">{1:.5g}</text>)",
+        y(value), value);
   }
   const auto every = static_cast<int64_t>(std::max(1.0, tick_step(static_cast<double>(epochs) / 2)));
-  for (int64_t epoch = every; epoch <= epochs; epoch += every) svg += fmt::format(R"(<text x="{:.1f}" y="226" text-anchor="middle">{}</text>)", x(epoch), epoch);
+  for (int64_t epoch = every; epoch <= epochs; epoch += every)
+    svg += fmt::format(R"(<text x="{:.1f}" y="226" text-anchor="middle">{}</text>)", x(epoch), epoch);
   svg += R"(<text x="215" y="242" text-anchor="middle">epoch</text>)";
   for (size_t i = 0; i < lines.size(); ++i) {
     std::string points;
     for (int64_t epoch = 1; epoch <= epochs; ++epoch) {
-      if (const double value = lines[i].values[epoch - 1]; std::isfinite(value)) points += fmt::format("{:.1f},{:.1f} ", x(epoch), y(value));
+      if (const double value = lines[i].values[epoch - 1]; std::isfinite(value))
+        points += fmt::format("{:.1f},{:.1f} ", x(epoch), y(value));
     }
-    svg += fmt::format(R"svg(<polyline points="{1}" fill="none" stroke="var(--s{0})" stroke-width="{2}" stroke-linecap="round"/>)svg"
-                       R"svg(<text x="{3}" y="14" fill="var(--s{0})">● {4}</text>)svg",
-                       i, epochs == 1 ? points + points : points, epochs == 1 ? 8 : 2, 220 + 85 * i, escaped(lines[i].name));
+    svg += fmt::format(
+        R"svg(<polyline points="{1}" fill="none" stroke="var(--s{0})" stroke-width="{2}" stroke-linecap="round"/>)svg"
+        R"svg(<text x="{3}" y="14" fill="var(--s{0})">● {4}</text>)svg",
+        i, epochs == 1 ? points + points : points, epochs == 1 ? 8 : 2, 220 + 85 * i, escaped(lines[i].name));
   }
   return svg + "</svg>\n";
 }

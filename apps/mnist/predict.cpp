@@ -3,8 +3,9 @@
 #include <backtape/data/files.h>
 #include <backtape/data/folders.h>
 
-#include <fstream>
 #include <nlohmann/json.hpp>
+
+#include <fstream>
 
 #include "apps/mnist/commands.h"
 
@@ -20,28 +21,38 @@ std::vector<fs::path> pictures_listed_in(const fs::path& table) {
   std::string start(4096, 0);
   file.read(start.data(), std::ssize(start));
   start = data::lower_case(start);
-  if (!data::has_table_name(table) || (start.find(".png") == std::string::npos && start.find(".jp") == std::string::npos)) return listed;
+  if (!data::has_table_name(table) ||
+      (start.find(".png") == std::string::npos && start.find(".jp") == std::string::npos))
+    return listed;
   bool is_first = true;
-  data::CsvSplitter splitter(start.find('\t') != std::string::npos ? '\t' : start.find(';') != std::string::npos ? ';' : ',', [&](data::Cells cells, int64_t line) {
-    const auto name = std::ranges::find_if(cells, [](std::string_view cell) { return data::has_picture_name(cell); });
-    require(name != cells.end() || is_first, "line {} names no PNG or JPEG file", line);
-    if (name != cells.end()) listed.push_back(table.parent_path() / name->substr(name->starts_with("\xEF\xBB\xBF") ? 3 : 0));
-    is_first = false;
-  });
+  data::CsvSplitter splitter(
+      start.find('\t') != std::string::npos  ? '\t'
+      : start.find(';') != std::string::npos ? ';'
+                                             : ',',
+      [&](data::Cells cells, int64_t line) {
+        const auto name =
+            std::ranges::find_if(cells, [](std::string_view cell) { return data::has_picture_name(cell); });
+        require(name != cells.end() || is_first, "line {} names no PNG or JPEG file", line);
+        if (name != cells.end())
+          listed.push_back(table.parent_path() / name->substr(name->starts_with("\xEF\xBB\xBF") ? 3 : 0));
+        is_first = false;
+      });
   data::naming(table, [&] { splitter.feed(data::bytes_of(data::read_bytes(table))), splitter.finish(); });
   return listed;
 }
 
 class Predictor {
  public:
-  Predictor(const Arguments& arguments, app::Console& console) : arguments_(arguments), console_(console), classifier_(Classifier::load(arguments.model)) {}
+  Predictor(const Arguments& arguments, app::Console& console)
+      : arguments_(arguments), console_(console), classifier_(Classifier::load(arguments.model)) {}
 
   /// A failure is noted, and the other inputs go on.
   void read(const fs::path& path, int depth = 0) {
     try {
       if (fs::is_directory(path)) {
         std::vector<fs::path> entries = data::visible_entries(path);
-        require(!entries.empty() && depth < 8, "{}: the folder is empty, or nested too deeply", path.string());
+        require(!entries.empty() && depth < 8, "{}: the folder is empty, or nested too deeply",
+                path.string());
         std::ranges::stable_sort(entries, data::is_named_before);
         for (const fs::path& entry : entries) read(entry, depth + 1);
       } else if (const auto listed = pictures_listed_in(path); !listed.empty()) {
@@ -67,15 +78,19 @@ class Predictor {
   void read_picture(const fs::path& path) {
     const Blueprint& blueprint = classifier_.blueprint;
     const Tensor picture = data::read_picture(path);
-    require(classifier_.takes_pictures(), "{}: the model takes rows of {} numbers, not pictures", path.string(), blueprint.input_shape[0]);
-    const Tensor seen = blueprint.character_box > 0 ? data::prepare_digit(picture, blueprint.input_shape[0], blueprint.character_box)
-                                                    : data::as_grey(picture, blueprint.input_shape[0], blueprint.input_shape[1]);
+    require(classifier_.takes_pictures(), "{}: the model takes rows of {} numbers, not pictures",
+            path.string(), blueprint.input_shape[0]);
+    const Tensor seen = blueprint.character_box > 0
+                            ? data::prepare_digit(picture, blueprint.input_shape[0], blueprint.character_box)
+                            : data::as_grey(picture, blueprint.input_shape[0], blueprint.input_shape[1]);
     if (seen.defined()) return classify({seen.unsqueeze(0)}, path, false);
     add_blank(path.string(), path.filename().string());
   }
 
   void read_rows(const fs::path& path) {
-    const data::Examples examples = data::read_examples(path, {.label = arguments_.source.label, .features = Shape(classifier_.blueprint.input_shape).numel()});
+    const data::Examples examples = data::read_examples(
+        path,
+        {.label = arguments_.source.label, .features = Shape(classifier_.blueprint.input_shape).numel()});
     data::naming(path, [&] { classify({examples.inputs, {}, examples.columns}, path, true); });
   }
 
@@ -92,11 +107,15 @@ class Predictor {
       const double probability = chances[i].item();
       console_.say("{}\t{}\t{:.4f}", input, label, probability);
       const app::Json number = app::Json::parse(label, nullptr, false);
-      predictions_.push_back({{"input", input}, {"label", number.is_number_integer() ? number : app::Json(label)}, {"probability", probability}});
+      predictions_.push_back({{"input", input},
+                              {"label", number.is_number_integer() ? number : app::Json(label)},
+                              {"probability", probability}});
       csv_ += fmt::format("{},{}\n", data::csv_cell(id), data::csv_cell(label));
       if (arguments_.seen.empty() || !examples.are_pictures()) continue;
       fs::create_directories(arguments_.seen);
-      data::write_png(fs::path(arguments_.seen) / fmt::format("{}-{}.seen.png", predictions_.size(), path.stem().string()), examples.inputs[i].to(kUInt8));
+      data::write_png(fs::path(arguments_.seen) /
+                          fmt::format("{}-{}.seen.png", predictions_.size(), path.stem().string()),
+                      examples.inputs[i].to(kUInt8));
     }
   }
 
@@ -119,7 +138,8 @@ class Predictor {
 int predict(const Arguments& arguments, app::Console& console) {
   // `--csv test.csv` is an easy slip, and only an earlier list of predictions is ours to replace.
   if (std::string header; std::getline(std::ifstream(arguments.csv), header) && header != "ImageId,Label") {
-    throw app::UsageError(fmt::format("--csv would overwrite {}, which does not hold predictions", arguments.csv));
+    throw app::UsageError(
+        fmt::format("--csv would overwrite {}, which does not hold predictions", arguments.csv));
   }
   Predictor predictor(arguments, console);
   for (const std::string& input : arguments.inputs) predictor.read(input);

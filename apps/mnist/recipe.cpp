@@ -1,6 +1,7 @@
 #include "apps/mnist/recipe.h"
 
 #include <backtape/nn/names.h>
+
 #include <fmt/ranges.h>
 
 #include "apps/common/arguments.h"
@@ -16,18 +17,24 @@ void for_each_setting(const auto& visit) {
   visit("--epochs", &Recipe::epochs, "Passes over the training set", at_least(1, 1e9));
   visit("--batch", &Recipe::batch, "Examples in a step", at_least(1));
   visit("--lr", &Recipe::lr, "Learning rate; under a schedule, its peak", above(0));
-  visit("--optimizer", &Recipe::optimizer, "sgd, momentum, nesterov, rmsprop, adam or adamw", app::optimizer_name());
+  visit("--optimizer", &Recipe::optimizer, "sgd, momentum, nesterov, rmsprop, adam or adamw",
+        app::optimizer_name());
   visit("--weight-decay", &Recipe::weight_decay, "Weight decay", at_least(0));
   visit("--schedule", &Recipe::schedule, "constant, cosine or one-cycle",
         CLI::IsMember({"constant", "cosine", "one-cycle"}, CLI::ignore_case).description(""));
   visit("--warmup", &Recipe::warmup, "Share of the steps in which a schedule's rate rises", at_least(0, 1));
-  visit("--init-deviation", &Recipe::init_deviation, "Draw weights from N(0, X²), with zero biases; 0 initializes as PyTorch does", at_least(0));
+  visit("--init-deviation", &Recipe::init_deviation,
+        "Draw weights from N(0, X²), with zero biases; 0 initializes as PyTorch does", at_least(0));
   visit("--pixel-scale", &Recipe::pixel_scale, "Multiplies pixels of 0 to 255", above(0));
-  visit("--shift", &Recipe::shift, "Move each training picture at random by up to this many pixels", at_least(0, 1e4));
-  visit("--label-smoothing", &Recipe::label_smoothing, "Share of each label to spread over all classes", at_least(0, 1));
+  visit("--shift", &Recipe::shift, "Move each training picture at random by up to this many pixels",
+        at_least(0, 1e4));
+  visit("--label-smoothing", &Recipe::label_smoothing, "Share of each label to spread over all classes",
+        at_least(0, 1));
   visit("--clip-norm", &Recipe::clip_norm, "Limit on the gradients' norm; 0 for none", at_least(0));
-  visit("--validation", &Recipe::validation, "Share of the training set to hold out, and to report on each epoch", at_least(0, 0.9));
-  visit("--patience", &Recipe::patience, "Stop after this many epochs without a lower validation loss; 0 never does", at_least(0));
+  visit("--validation", &Recipe::validation,
+        "Share of the training set to hold out, and to report on each epoch", at_least(0, 0.9));
+  visit("--patience", &Recipe::patience,
+        "Stop after this many epochs without a lower validation loss; 0 never does", at_least(0));
   visit("--seed", &Recipe::seed, "Seeds the weights, the order of the batches and the shifts", at_least(0));
 }
 
@@ -64,20 +71,28 @@ const Recipe& recipe_named(const std::string& name) {
       {},
       tuned({.name = "accurate", .hidden = {512, 256}, .batch = 128, .lr = 4e-3}),
       tuned({.name = "cnn", .architecture = "cnn", .hidden = {128}, .epochs = 5, .batch = 64, .lr = 1e-2}),
-      {.name = "table", .epochs = 30, .batch = 32, .optimizer = "adam", .schedule = "cosine", .init_deviation = 0, .pixel_scale = 1.0 / 255}};
+      {.name = "table",
+       .epochs = 30,
+       .batch = 32,
+       .optimizer = "adam",
+       .schedule = "cosine",
+       .init_deviation = 0,
+       .pixel_scale = 1.0 / 255}};
   return nn::find_by_name(kRecipes, name, "recipe");
 }
 
 RecipeFlags::RecipeFlags(CLI::App& command) : command_(command) {
-  command.add_option("--recipe", given_.name,
-                     "classic: the textbook 784-32-16-10 network (the default for pictures)\n"
-                     "accurate: a wider one, with AdamW, a schedule and shifts\n"
-                     "cnn: two convolutions with batch norm\n"
-                     "table: for other numeric data (the default for that)")
+  command
+      .add_option("--recipe", given_.name,
+                  "classic: the textbook 784-32-16-10 network (the default for pictures)\n"
+                  "accurate: a wider one, with AdamW, a schedule and shifts\n"
+                  "cnn: two convolutions with batch norm\n"
+                  "table: for other numeric data (the default for that)")
       ->check(app::known_name(recipe_named));
   for_each_setting([&](const char* flag, auto member, const char* help, const CLI::Validator& validator) {
     command.add_option(flag, given_.*member, fmt::format("{} (classic: {})", help, text_of(given_.*member)))
-        ->transform(validator)->group("Changes to the recipe");
+        ->transform(validator)
+        ->group("Changes to the recipe");
   });
   command.get_option("--hidden")->delimiter(',')->type_name("N,N");
 }
@@ -85,19 +100,20 @@ RecipeFlags::RecipeFlags(CLI::App& command) : command_(command) {
 Recipe RecipeFlags::resolve(const std::string& default_name, const data::Metadata& saved) const {
   const std::string name = saved.contains("--recipe") ? saved.at("--recipe") : default_name;
   Recipe recipe = recipe_named(command_.count("--recipe") > 0 ? given_.name : name);
-  for_each_setting([&](const char* flag, auto member, const char* /*help*/, const CLI::Validator& /*validator*/) {
-    if (saved.contains(flag)) read_into(recipe.*member, saved.at(flag));
-    if (command_.count(flag) > 0) recipe.*member = given_.*member;
-  });
-  if (recipe.patience > 0 && recipe.validation == 0) throw app::UsageError("--patience needs --validation, such as --validation 0.1");
+  for_each_setting(
+      [&](const char* flag, auto member, const char* /*help*/, const CLI::Validator& /*validator*/) {
+        if (saved.contains(flag)) read_into(recipe.*member, saved.at(flag));
+        if (command_.count(flag) > 0) recipe.*member = given_.*member;
+      });
+  if (recipe.patience > 0 && recipe.validation == 0)
+    throw app::UsageError("--patience needs --validation, such as --validation 0.1");
   return recipe;
 }
 
 data::Metadata settings_of(const Recipe& recipe) {
   data::Metadata settings = {{"--recipe", recipe.name}};
-  for_each_setting([&](const char* flag, auto member, const char* /*help*/, const CLI::Validator& /*validator*/) {
-    settings[flag] = text_of(recipe.*member);
-  });
+  for_each_setting([&](const char* flag, auto member, const char* /*help*/,
+                       const CLI::Validator& /*validator*/) { settings[flag] = text_of(recipe.*member); });
   return settings;
 }
 

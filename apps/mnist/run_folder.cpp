@@ -1,6 +1,7 @@
 #include "apps/mnist/run_folder.h"
 
 #include <backtape/data/folders.h>
+
 #include <fmt/chrono.h>
 
 namespace backtape::mnist {
@@ -9,13 +10,17 @@ namespace fs = std::filesystem;
 
 RunFolder::RunFolder(const Arguments& arguments) : path_(arguments.out) {
   if (arguments.resume && path_.empty()) {
-    require(fs::is_directory("runs") && !data::visible_entries("runs").empty(), "there is no run under runs/ to resume; name one with --out");
-    path_ = std::ranges::max(data::visible_entries("runs"), {}, [](const fs::path& run) { return fs::last_write_time(run); });
+    require(fs::is_directory("runs") && !data::visible_entries("runs").empty(),
+            "there is no run under runs/ to resume; name one with --out");
+    path_ = std::ranges::max(data::visible_entries("runs"), {},
+                             [](const fs::path& run) { return fs::last_write_time(run); });
   }
   if (path_.empty() || arguments.overwrite) return;
   resumes_ = arguments.resume && fs::exists(checkpoint());
-  require(resumes_ || !fs::exists(model()), "{} holds a model already; choose another --out, or add --overwrite", path_.string());
-  require(resumes_ || !fs::exists(checkpoint()), "{} holds an unfinished run; add --resume or --overwrite", path_.string());
+  require(resumes_ || !fs::exists(model()),
+          "{} holds a model already; choose another --out, or add --overwrite", path_.string());
+  require(resumes_ || !fs::exists(checkpoint()), "{} holds an unfinished run; add --resume or --overwrite",
+          path_.string());
 }
 
 void RunFolder::create() {
@@ -31,7 +36,8 @@ void RunFolder::create() {
   require(!error, "cannot make the folder {}: {}", path_.string(), error.message());
   // What a killed run was still writing.
   for (const fs::path& entry : data::visible_entries(path_)) {
-    if (entry.extension() == ".partial" && entry.stem().stem() == checkpoint().filename()) fs::remove(entry, error);
+    if (entry.extension() == ".partial" && entry.stem().stem() == checkpoint().filename())
+      fs::remove(entry, error);
   }
 }
 

@@ -12,8 +12,8 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr const char* kFashionFolder = "/usr/share/datasets/fashion-mnist";
-const std::vector<std::string> kFashionClasses = {"T-shirt/top", "Trouser", "Pullover", "Dress", "Coat",
-                                                  "Sandal",      "Shirt",   "Sneaker",  "Bag",   "Ankle boot"};
+const std::vector<std::string> kFashionClasses = {
+    "T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"};
 
 const std::vector<std::string> kMnistMirrors = {"https://ossci-datasets.s3.amazonaws.com/mnist/",
                                                 "https://storage.googleapis.com/cvdf-datasets/mnist/"};
@@ -49,16 +49,21 @@ fs::path cached_mnist(bool offline, app::Console& console) {
 std::string locate(const Source& source, app::Console& console) {
   if (!source.path.empty()) return source.path;
   if (source.dataset == "fashion-mnist") {
-    require(fs::exists(kFashionFolder), "Fashion-MNIST is not in {}. Install the package dataset-fashion-mnist, "
-            "or name a folder with --data", kFashionFolder);
+    require(fs::exists(kFashionFolder),
+            "Fashion-MNIST is not in {}. Install the package dataset-fashion-mnist, "
+            "or name a folder with --data",
+            kFashionFolder);
     return kFashionFolder;
   }
   if (!variable("MNIST_DIR").empty()) return variable("MNIST_DIR");
   try {
     return cached_mnist(source.offline, console);
   } catch (const Error& error) {
-    fail("MNIST is not available: {}.\nPut train-images-idx3-ubyte, train-labels-idx1-ubyte, t10k-images-idx3-ubyte and "
-         "t10k-labels-idx1-ubyte (plain or .gz) in a folder, and name it with --data or MNIST_DIR.", error.what());
+    fail(
+        "MNIST is not available: {}.\nPut train-images-idx3-ubyte, train-labels-idx1-ubyte, "
+        "t10k-images-idx3-ubyte and "
+        "t10k-labels-idx1-ubyte (plain or .gz) in a folder, and name it with --data or MNIST_DIR.",
+        error.what());
   }
 }
 
@@ -72,7 +77,8 @@ data::Splits load(const Source& source, data::ReadOptions options, app::Console&
   for (data::Examples* set : {&splits.train, &splits.test}) {
     for (const std::string& note : set->notes) console.say("  {}", note);
     for (std::string& name : set->labels.classes) {
-      if (source.dataset == "fashion-mnist" && name.size() == 1 && std::isdigit(name[0]) != 0) name = kFashionClasses[name[0] - '0'];
+      if (source.dataset == "fashion-mnist" && name.size() == 1 && std::isdigit(name[0]) != 0)
+        name = kFashionClasses[name[0] - '0'];
     }
   }
   return splits;

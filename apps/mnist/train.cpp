@@ -1,9 +1,11 @@
 #include <backtape/backtape.h>
 
-#include <csignal>
 #include <nlohmann/json.hpp>
 
+#include <csignal>
+
 #include "apps/mnist/commands.h"
+#include "apps/mnist/ranks.h"
 #include "apps/mnist/recipe.h"
 #include "apps/mnist/report.h"
 #include "apps/mnist/run_folder.h"
@@ -26,13 +28,14 @@ void stop_on_signals() {
 std::optional<nn::Schedule> schedule_for(const Recipe& recipe, nn::Optimizer& optimizer, int64_t steps) {
   if (recipe.schedule == "one-cycle") return nn::OneCycleLR(optimizer, steps, {.pct_start = recipe.warmup});
   if (recipe.schedule != "cosine") return std::nullopt;
-  return nn::CosineAnnealingLR(optimizer, steps, {.warmup_steps = std::llround(recipe.warmup * static_cast<double>(steps))});
+  return nn::CosineAnnealingLR(optimizer, steps,
+                               {.warmup_steps = std::llround(recipe.warmup * static_cast<double>(steps))});
 }
 
 std::string watched_name(const Recipe& recipe) { return recipe.validation > 0 ? "validation" : "test"; }
 
-nn::History fit(Classifier& classifier, const Recipe& recipe, const data::Splits& splits, const RunFolder& folder,
-                int64_t log_every, app::Console& console) {
+nn::History fit(Classifier& classifier, const Recipe& recipe, const data::Splits& splits,
+                const RunFolder& folder, const Ranks& ranks, int64_t log_every, app::Console& console) {
   data::Dataset training = classifier.dataset(splits.train);
   data::Dataset watched = classifier.dataset(splits.test);
   if (recipe.validation > 0) {
@@ -43,19 +46,31 @@ nn::History fit(Classifier& classifier, const Recipe& recipe, const data::Splits
   require(recipe.shift == 0 || classifier.takes_pictures(), "only pictures can be shifted; add --shift 0");
   // Batch norm cannot learn from a last batch of one.
   const bool drops_last = recipe.architecture == "cnn" && training.size() % recipe.batch == 1;
-  data::DataLoader loader(training, {.batch = recipe.batch, .shuffle = true, .drop_last = drops_last, .seed = recipe.seed,
-                                     .augment = recipe.shift > 0 ? data::random_shift(recipe.shift, Shape(classifier.blueprint.input_shape)) : nullptr});
+  data::DataLoader loader(
+      training,
+      {.batch = recipe.batch,
+       .shuffle = true,
+       .drop_last = drops_last,
+       .seed = recipe.seed,
+       .augment = recipe.shift > 0 ? data::random_shift(recipe.shift, Shape(classifier.blueprint.input_shape))
+                                   : nullptr});
   data::DataLoader validation(watched, {.batch = kEvaluationBatch});
   nn::Optimizer optimizer = nn::make_optimizer(recipe.optimizer, classifier.network.parameters(),
                                                {.lr = recipe.lr, .weight_decay = recipe.weight_decay});
   std::optional<nn::Schedule> schedule = schedule_for(recipe, optimizer, recipe.epochs * loader.size());
 
-  nn::TrainOptions options{.epochs = recipe.epochs, .schedule = schedule ? &*schedule : nullptr, .clip_norm = recipe.clip_norm,
-                           .validation = &validation, .patience = recipe.patience, .checkpoint = folder.checkpoint(),
-                           .resume = folder.resumes(), .settings = settings_of(recipe)};
+  nn::TrainOptions options{.epochs = recipe.epochs,
+                           .schedule = schedule ? &*schedule : nullptr,
+                           .clip_norm = recipe.clip_norm,
+                           .validation = &validation,
+                           .patience = recipe.patience,
+                           .checkpoint = folder.checkpoint(),
+                           .resume = folder.resumes(),
+                           .settings = settings_of(recipe)};
   options.settings["the data"] = fingerprint(splits.train);
   options.on_step = [&](const nn::Progress& progress) {
-    if (log_every > 0 && progress.step % log_every == 0) console.say("step {}  loss {:.4f}", progress.step, progress.loss);
+    if (log_every > 0 && progress.step % log_every == 0)
+      console.say("step {}  loss {:.4f}", progress.step, progress.loss);
     console.show_progress(progress, loader.size(), recipe.epochs);
     return !interrupted;
   };
@@ -63,45 +78,62 @@ nn::History fit(Classifier& classifier, const Recipe& recipe, const data::Splits
     console.show_epoch(history, recipe.epochs, watched_name(recipe));
     return true;
   };
+  const auto together = ranks.share_out(classifier.network, loader);
   stop_on_signals();
-  return nn::train(classifier.network, optimizer, loader, classifier.step_function(recipe.label_smoothing), options);
+  return nn::train(classifier.network, optimizer, loader, classifier.step_function(recipe.label_smoothing),
+                   options);
 }
 
 }  // namespace
 
 int train(const Arguments& arguments, const RecipeFlags& flags, app::Console& console) {
+  const Ranks ranks;
+  console.silent = ranks.rank() != 0;
   RunFolder folder(arguments);
   data::Splits splits = load(arguments.source, {}, console);
   require(splits.train.size() > 0, "the data holds a test set, but no training set");
   const std::string held_out_from = splits.test.size() == 0 ? fingerprint(splits.train) : "";
   if (!held_out_from.empty()) splits = hold_out_test_set(splits.train, console);
-  const Recipe recipe = flags.resolve(splits.train.are_pictures() ? "classic" : "table",
-                                      folder.resumes() ? data::read_safetensors(folder.checkpoint()).metadata : data::Metadata());
+  const Recipe recipe = flags.resolve(
+      splits.train.are_pictures() ? "classic" : "table",
+      folder.resumes() ? data::read_safetensors(folder.checkpoint()).metadata : data::Metadata());
   manual_seed(recipe.seed);
   Classifier classifier(recipe, splits.train);
   classifier.blueprint.held_out_from = held_out_from;
-  folder.create();
-  console.say("{} the {} recipe on {} examples of shape {} in {} classes, with {} thread{}", folder.resumes() ? "Resuming" : "Training",
-              recipe.name, splits.train.size(), splits.train.inputs.shape().without(0), classifier.blueprint.classes.size(),
-              get_num_threads(), get_num_threads() == 1 ? "" : "s");
+  ranks.meet();
+  if (ranks.rank() == 0) folder.create();
+  console.say("{} the {} recipe on {} examples of shape {} in {} classes, with {} thread{}{}",
+              folder.resumes() ? "Resuming" : "Training", recipe.name, splits.train.size(),
+              splits.train.inputs.shape().without(0), classifier.blueprint.classes.size(), get_num_threads(),
+              get_num_threads() == 1 ? "" : "s",
+              ranks.size() == 1 ? "" : fmt::format(" on each of {} ranks", ranks.size()));
 
-  const nn::History history = fit(classifier, recipe, splits, folder, arguments.log_every, console);
-  require(!history.interrupted, "interrupted; to go on, run the same command with --resume --out {}", folder.path().string());
+  const nn::History history = fit(classifier, recipe, splits, folder, ranks, arguments.log_every, console);
+  if (ranks.rank() != 0) return 0;
+  require(!history.interrupted, "interrupted; to go on, run the same command with --resume --out {}",
+          folder.path().string());
   classifier.save(folder.model());
 
   const Tensor probabilities = classifier.probabilities(splits.test);
-  const double accuracy = sum(argmax(probabilities, 1) == splits.test.labels.indices).item() / static_cast<double>(splits.test.size());
+  const double accuracy = sum(argmax(probabilities, 1) == splits.test.labels.indices).item() /
+                          static_cast<double>(splits.test.size());
   double seconds = 0;
   for (const nn::Epoch& epoch : history.epochs) seconds += epoch.seconds;
-  console.say("Test accuracy {:.2f}% on {} examples, after {:.2f} s of training", 100 * accuracy, splits.test.size(), seconds);
+  console.say("Test accuracy {:.2f}% on {} examples, after {:.2f} s of training", 100 * accuracy,
+              splits.test.size(), seconds);
   console.say("Saved {}", folder.model().string());
   data::Metadata settings = settings_of(recipe);
   settings["training examples"] = std::to_string(splits.train.size());
   settings["test set"] = held_out_from.empty() ? "the data's own" : "held out at random";
-  write_report({classifier, history, watched_name(recipe), settings, splits.test, probabilities}, folder.path());
+  write_report({classifier, history, watched_name(recipe), settings, splits.test, probabilities},
+               folder.path());
   console.say("Report: {}", (folder.path() / "report.html").string());
-  console.print_result({{"test_accuracy", accuracy}, {"test_count", splits.test.size()}, {"train_seconds", seconds},
-                        {"epochs", history.epochs.size()}, {"held_out", !held_out_from.empty()}, {"model", folder.model().string()}});
+  console.print_result({{"test_accuracy", accuracy},
+                        {"test_count", splits.test.size()},
+                        {"train_seconds", seconds},
+                        {"epochs", history.epochs.size()},
+                        {"held_out", !held_out_from.empty()},
+                        {"model", folder.model().string()}});
   return 0;
 }
 

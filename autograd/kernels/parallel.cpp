@@ -80,7 +80,9 @@ class alignas(128) Worker {
     share_ = share;
     state_.store(State::Posted);
     if (asleep_.load()) {
-      { const std::lock_guard lock(mutex_); }
+      {
+        const std::lock_guard lock(mutex_);
+      }
       wake_.notify_one();
     }
   }
@@ -106,7 +108,9 @@ class alignas(128) Worker {
   }
 
   [[noreturn]] void serve() {
-    { const kernels::Scratch allocate_now(0); }
+    {
+      const kernels::Scratch allocate_now(0);
+    }
     state_.store(State::Idle);
     while (true) {
       if (!spin_until([this] { return posted(); }, std::chrono::microseconds(500))) {
@@ -156,6 +160,11 @@ int get_num_threads() {
   if (const int chosen = chosen_thread_count.load(std::memory_order_relaxed)) return chosen;
   static const int by_default = default_thread_count();
   return by_default;
+}
+
+void kernels::share_cores_among(int processes) {
+  if (chosen_thread_count == 0 && std::getenv("BACKTAPE_NUM_THREADS") == nullptr)
+    set_num_threads(std::max(1, get_num_threads() / processes));
 }
 
 void kernels::run_in_shares(int64_t count, int64_t most_shares, RangeFunction function, const void* closure) {

@@ -12,6 +12,9 @@ int get_num_threads();
 
 namespace kernels {
 
+/// Lowers the default thread count, for one of several processes on the same cores.
+void share_cores_among(int processes);
+
 /// Work, in rough processor cycles, below which a share is not worth handing to another core.
 inline constexpr std::int64_t kCyclesPerShare = 6000;
 

@@ -35,7 +35,8 @@ double smallest_quota() {
   std::ifstream memberships("/proc/self/cgroup");
   for (std::string line; std::getline(memberships, line);) {
     if (!line.starts_with("0::/")) continue;
-    for (const auto& part : std::filesystem::path(line.substr(4))) cores = std::min(cores, quota_of(group /= part));
+    for (const auto& part : std::filesystem::path(line.substr(4)))
+      cores = std::min(cores, quota_of(group /= part));
   }
   return cores;
 }
@@ -49,13 +50,23 @@ int usable_cores() {
   return std::max(1, static_cast<int>(std::min(cores, smallest_quota())));
 }
 
+int first_core() {
+  cpu_set_t allowed;
+  int core = 0;
+  while (sched_getaffinity(0, sizeof allowed, &allowed) == 0 && !CPU_ISSET(core, &allowed)) ++core;
+  return core;
+}
+
 void prefer_huge_pages(void* block, std::size_t bytes) { madvise(block, bytes, MADV_HUGEPAGE); }
 
 #else
 
 int usable_cores() { return std::max(1, static_cast<int>(std::thread::hardware_concurrency())); }
+int first_core() { return 0; }
 void prefer_huge_pages(void*, std::size_t) {}
 
 #endif
+
+bool is_mpi_rank() { return std::getenv("PMIX_RANK") != nullptr || std::getenv("PMI_RANK") != nullptr; }
 
 }  // namespace backtape::platform

@@ -34,7 +34,6 @@ static_assert(size_of(class_of(513)) == 640 && size_of(class_of(1024)) == 1024 &
 
 constexpr size_t kClasses = class_of(kLargestBlock) + 1;
 
-
 void* allocate_from_system(size_t size) {
   const bool huge = size >= 2 * kHugePage;
   void* block = nullptr;
@@ -112,7 +111,6 @@ SharedPool& shared() {
   static auto* const pool = new SharedPool;  // never destroyed: static tensors may outlive any destructor
   return *pool;
 }
-
 
 void drain_thread_cache() {
   for (size_t c = 0; c < ThreadCache::kClasses; ++c) {

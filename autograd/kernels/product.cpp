@@ -20,7 +20,8 @@ struct Range {
 /// The part of a product that lies in the given rows, columns and depths.
 Product part_of(Product product, int64_t size, Range rows, Range columns, Range depths) {
   const auto advance = [size](Block& block, int64_t row, int64_t column) {
-    block.data = static_cast<std::byte*>(block.data) + (row * block.row_stride + column * block.column_stride) * size;
+    block.data =
+        static_cast<std::byte*>(block.data) + (row * block.row_stride + column * block.column_stride) * size;
   };
   if (product.row_offsets != nullptr) {
     product.row_offsets += rows.begin;
@@ -30,7 +31,8 @@ Product part_of(Product product, int64_t size, Range rows, Range columns, Range 
   }
   advance(product.b, depths.begin, columns.begin);
   advance(product.c, rows.begin, columns.begin);
-  if (product.bias != nullptr) product.bias = static_cast<const std::byte*>(product.bias) + columns.begin * size;
+  if (product.bias != nullptr)
+    product.bias = static_cast<const std::byte*>(product.bias) + columns.begin * size;
   product.m = std::min(rows.end, product.m) - rows.begin;
   product.n = std::min(columns.end, product.n) - columns.begin;
   product.k = std::min(depths.end, product.k) - depths.begin;
@@ -66,9 +68,11 @@ void multiply(DType type, const Product& product) {
   if (cycles < 2 * kCyclesPerShare) return of(type).multiply(product);
 
   constexpr int64_t kSmallResult = int64_t{128} * 128;
-  if (k >= 512 && k >= 2 * std::max(m, n) && m * n <= kSmallResult && product.a.column_stride != 1 && !product.accumulates) {
+  if (k >= 512 && k >= 2 * std::max(m, n) && m * n <= kSmallResult && product.a.column_stride != 1 &&
+      !product.accumulates) {
     const auto stretches = static_cast<int64_t>(std::bit_floor(static_cast<size_t>(k / 256)));
-    return multiply_in_stretches(type, product, std::min<int64_t>(stretches, m * n <= 1024 ? 64 : 16), cycles);
+    return multiply_in_stretches(type, product, std::min<int64_t>(stretches, m * n <= 1024 ? 64 : 16),
+                                 cycles);
   }
 
   // Each thread packs the part of b that it uses, so a wide b is shared out by columns.

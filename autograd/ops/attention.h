@@ -17,6 +17,7 @@ struct AttentionOptions {
 /// softmax(query keyᵀ · scale) value, for [..., queries, width], [..., keys, width] and [..., keys, any].
 /// A query that may see no key gives zeros. Memory grows with the length, not its square, unless there
 /// is dropout or a mask that needs a gradient.
-Tensor scaled_dot_product_attention(const Input& query, const Tensor& key, const Tensor& value, const AttentionOptions& options = {});
+Tensor scaled_dot_product_attention(const Input& query, const Tensor& key, const Tensor& value,
+                                    const AttentionOptions& options = {});
 
 }  // namespace backtape

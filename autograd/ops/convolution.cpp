@@ -22,29 +22,35 @@ class Convolution {
       : input_(input),
         weight_(weight),
         groups_(options.groups),
-        window_(detail::window_over(input, {weight[2], weight[3]}, options.stride, options.padding, options.dilation)),
-        padded_{input[0], input[1], input[2] + 2 * options.padding.down, input[3] + 2 * options.padding.across} {}
+        window_(detail::window_over(input, {weight[2], weight[3]}, options.stride, options.padding,
+                                    options.dilation)),
+        padded_{input[0], input[1], input[2] + 2 * options.padding.down,
+                input[3] + 2 * options.padding.across} {}
 
   Tensor result(const Tensor& x, const Tensor& weight, const Tensor& bias) const {
-    return record("conv", compute_result(x, weight, bias),
-                  wrt(x, [*this, weight = save(weight)](const Tensor& grad) { return input_gradient(grad, *weight); }),
-                  wrt(weight, [*this, x = save(x)](const Tensor& grad) { return weight_gradient(*x, grad); }),
-                  wrt(bias, [](const Tensor& grad) { return sum(grad, {0, 2, 3}); }));
+    return record(
+        "conv", compute_result(x, weight, bias),
+        wrt(x, [*this, weight = save(weight)](const Tensor& grad) { return input_gradient(grad, *weight); }),
+        wrt(weight, [*this, x = save(x)](const Tensor& grad) { return weight_gradient(*x, grad); }),
+        wrt(bias, [](const Tensor& grad) { return sum(grad, {0, 2, 3}); }));
   }
 
  private:
   using Offsets = pool::Vector<int64_t>;
 
   Tensor input_gradient(const Tensor& grad, const Tensor& weight) const {
-    return record("conv_input_gradient", compute_input_gradient(grad, weight),
-                  wrt(grad, [*this, weight = save(weight)](const Tensor& above) { return result(above, *weight, {}); }),
-                  wrt(weight, [*this, grad = save(grad)](const Tensor& above) { return weight_gradient(above, *grad); }));
+    return record(
+        "conv_input_gradient", compute_input_gradient(grad, weight),
+        wrt(grad, [*this, weight = save(weight)](const Tensor& above) { return result(above, *weight, {}); }),
+        wrt(weight,
+            [*this, grad = save(grad)](const Tensor& above) { return weight_gradient(above, *grad); }));
   }
 
   Tensor weight_gradient(const Tensor& x, const Tensor& grad) const {
-    return record("conv_weight_gradient", compute_weight_gradient(x, grad),
-                  wrt(x, [*this, grad = save(grad)](const Tensor& above) { return input_gradient(*grad, above); }),
-                  wrt(grad, [*this, x = save(x)](const Tensor& above) { return result(*x, above, {}); }));
+    return record(
+        "conv_weight_gradient", compute_weight_gradient(x, grad),
+        wrt(x, [*this, grad = save(grad)](const Tensor& above) { return input_gradient(*grad, above); }),
+        wrt(grad, [*this, x = save(x)](const Tensor& above) { return result(*x, above, {}); }));
   }
 
   Tensor compute_result(const Tensor& x, const Tensor& weight, const Tensor& bias) const {
@@ -60,17 +66,24 @@ class Convolution {
       kernels::parallel_for(std::ssize(windows), out.numel() * depth() / 4, [&](int64_t begin, int64_t end) {
         for (int64_t i = begin; i < end; ++i) {
           std::byte* const pixel = at(out, i * outputs());
-          kernels::of(type).weigh_runs({at(images, windows[i]), taps.data(), depth(), outputs()}, data(factors), pixel);
-          if (bias.defined()) add(outputs(), pixel, std::array<const void*, 2>{pixel, data(addend)}.data(), 0);
+          kernels::of(type).weigh_runs({at(images, windows[i]), taps.data(), depth(), outputs()},
+                                       data(factors), pixel);
+          if (bias.defined())
+            add(outputs(), pixel, std::array<const void*, 2>{pixel, data(addend)}.data(), 0);
         }
       });
       return out;
     }
     for (int64_t group = 0; group < groups_; ++group) {
       const int64_t first = group * group_outputs();
-      kernels::multiply(type, {.m = std::ssize(windows), .n = group_outputs(), .k = depth(), .a = {at(images, group * weight_[1])},
-                               .b = {at(factors, first), outputs()}, .c = {at(out, first), outputs()},
-                               .bias = bias.defined() ? at(addend, first) : nullptr, .row_offsets = windows.data(),
+      kernels::multiply(type, {.m = std::ssize(windows),
+                               .n = group_outputs(),
+                               .k = depth(),
+                               .a = {at(images, group * weight_[1])},
+                               .b = {at(factors, first), outputs()},
+                               .c = {at(out, first), outputs()},
+                               .bias = bias.defined() ? at(addend, first) : nullptr,
+                               .row_offsets = windows.data(),
                                .column_offsets = taps.data()});
     }
     return out;
@@ -90,7 +103,8 @@ class Convolution {
       kernels::parallel_for(stretches, upstream.numel() * depth() / 4, [&](int64_t begin, int64_t end) {
         for (int64_t task = begin * depth(); task < end * depth(); ++task) {
           const int64_t first = task / depth() * kStretch;
-          const kernels::Runs runs{at(images, taps[task % depth()]), &windows[first], std::min(kStretch, std::ssize(windows) - first), outputs()};
+          const kernels::Runs runs{at(images, taps[task % depth()]), &windows[first],
+                                   std::min(kStretch, std::ssize(windows) - first), outputs()};
           kernels::of(type).weigh_runs(runs, at(upstream, first * outputs()), at(partials, task * outputs()));
         }
       });
@@ -99,9 +113,14 @@ class Convolution {
     }
     for (int64_t group = 0; group < groups_; ++group) {
       const int64_t first = group * group_outputs();
-      kernels::multiply(type, {.m = depth(), .n = group_outputs(), .k = std::ssize(windows), .a = {at(images, group * weight_[1]), 1, 0},
-                               .b = {at(upstream, first), outputs()}, .c = {at(out, first), outputs()},
-                               .row_offsets = taps.data(), .column_offsets = windows.data()});
+      kernels::multiply(type, {.m = depth(),
+                               .n = group_outputs(),
+                               .k = std::ssize(windows),
+                               .a = {at(images, group * weight_[1]), 1, 0},
+                               .b = {at(upstream, first), outputs()},
+                               .c = {at(out, first), outputs()},
+                               .row_offsets = taps.data(),
+                               .column_offsets = windows.data()});
     }
     return out;
   }
@@ -110,14 +129,16 @@ class Convolution {
   Tensor compute_input_gradient(const Tensor& grad, const Tensor& weight) const {
     const DType type = grad.dtype();
     const Tensor upstream = detail::in_order(grad, detail::channels_last());
-    const Tensor factors = detail::in_order(weight, is_depthwise() ? weight_order() : detail::channels_last());
+    const Tensor factors =
+        detail::in_order(weight, is_depthwise() ? weight_order() : detail::channels_last());
     const Tensor out = detail::allocate_images(padded_, type);
     const Offsets windows = window_offsets(1);
     // Without gaps between the taps, a whole row of the kernel is one run.
     const bool rows_are_runs = groups_ == 1 && window_.dilation[1] == 1 && !is_depthwise();
     const int64_t run = is_depthwise() ? outputs() : weight_[1] * (rows_are_runs ? weight_[3] : 1);
     Offsets runs = tap_offsets(1);
-    if (rows_are_runs) std::erase_if(runs, [&](int64_t offset) { return offset % (padded_[3] * input_[1]) != 0; });
+    if (rows_are_runs)
+      std::erase_if(runs, [&](int64_t offset) { return offset % (padded_[3] * input_[1]) != 0; });
     const int64_t per_image = std::ssize(windows);
     const int64_t image_size = padded_.without(0).numel();
     const int64_t band = std::clamp<int64_t>(32768 / depth(), 48, 1024);
@@ -127,16 +148,23 @@ class Convolution {
       for (int64_t first = begin * per_image; first < end * per_image; first += band) {
         const int64_t count = std::min(band, end * per_image - first);
         const int64_t cleared = detail::ceil_div(first, per_image);
-        std::memset(at(out, cleared * image_size), 0, (detail::ceil_div(first + count, per_image) - cleared) * image_size * element_size(type));
+        std::memset(at(out, cleared * image_size), 0,
+                    (detail::ceil_div(first + count, per_image) - cleared) * image_size * element_size(type));
         for (int64_t group = 0; group < (is_depthwise() ? 1 : groups_); ++group) {
           if (!is_depthwise()) {
-            kernels::multiply(type, {.m = count, .n = depth(), .k = group_outputs(),
-                                     .a = {at(upstream, first * outputs() + group * group_outputs()), outputs()},
-                                     .b = {at(factors, group * group_outputs() * depth()), depth()}, .c = {columns.data(), depth()}});
+            kernels::multiply(type,
+                              {.m = count,
+                               .n = depth(),
+                               .k = group_outputs(),
+                               .a = {at(upstream, first * outputs() + group * group_outputs()), outputs()},
+                               .b = {at(factors, group * group_outputs() * depth()), depth()},
+                               .c = {columns.data(), depth()}});
           }
           for (int64_t i = 0, image = first / per_image, window = first % per_image; i < count; ++i) {
-            const kernels::Runs target{at(out, image * image_size + windows[window] + group * weight_[1]), runs.data(), std::ssize(runs), run};
-            const void* const terms = static_cast<std::byte*>(columns.data()) + i * depth() * element_size(type);
+            const kernels::Runs target{at(out, image * image_size + windows[window] + group * weight_[1]),
+                                       runs.data(), std::ssize(runs), run};
+            const void* const terms =
+                static_cast<std::byte*>(columns.data()) + i * depth() * element_size(type);
             kernels::of(type).add_to_runs(target, is_depthwise() ? data(factors) : terms,
                                           is_depthwise() ? at(upstream, (first + i) * outputs()) : nullptr);
             if (++window == per_image) window = 0, ++image;
@@ -148,13 +176,16 @@ class Convolution {
   }
 
   Tensor inner_part(const Tensor& whole) const {
-    return detail::alias(whole, input_, whole.strides(), window_.padding[0] * whole.strides()[2] + window_.padding[1] * whole.strides()[3]);
+    return detail::alias(whole, input_, whole.strides(),
+                         window_.padding[0] * whole.strides()[2] + window_.padding[1] * whole.strides()[3]);
   }
 
   Tensor padded(const Tensor& x) const {
     if (padded_ == input_) return detail::in_order(x, detail::channels_last());
     Tensor whole = detail::allocate_images(padded_, x.dtype());
-    kernels::parallel_for(whole.nbytes(), whole.nbytes() / 16, [&](int64_t begin, int64_t end) { std::memset(data(whole) + begin, 0, end - begin); });
+    kernels::parallel_for(whole.nbytes(), whole.nbytes() / 16, [&](int64_t begin, int64_t end) {
+      std::memset(data(whole) + begin, 0, end - begin);
+    });
     detail::copy_into(inner_part(whole), x);
     return whole;
   }
@@ -165,7 +196,8 @@ class Convolution {
     Offsets offsets(images * down * across);
     const int64_t step = window_.stride[1] * input_[1];
     for (int64_t line = 0; line < images * down; ++line) {
-      const int64_t start = (line / down * padded_[2] + line % down * window_.stride[0]) * padded_[3] * input_[1];
+      const int64_t start =
+          (line / down * padded_[2] + line % down * window_.stride[0]) * padded_[3] * input_[1];
       for (int64_t x = 0; x < across; ++x) offsets[line * across + x] = start + x * step;
     }
     return offsets;
@@ -176,14 +208,17 @@ class Convolution {
     Offsets offsets;
     offsets.reserve(weight_[2] * weight_[3] * channels);
     for (int64_t tap = 0; tap < weight_[2] * weight_[3]; ++tap) {
-      const int64_t pixel = tap / weight_[3] * window_.dilation[0] * padded_[3] + tap % weight_[3] * window_.dilation[1];
+      const int64_t pixel =
+          tap / weight_[3] * window_.dilation[0] * padded_[3] + tap % weight_[3] * window_.dilation[1];
       for (int64_t channel = 0; channel < channels; ++channel) offsets.push_back(pixel * input_[1] + channel);
     }
     return offsets;
   }
 
   static Shape weight_order() { return {2, 3, 1, 0}; }
-  static std::byte* at(const Tensor& x, int64_t element) { return data(x) + (x.numel() == 0 ? 0 : element * element_size(x.dtype())); }
+  static std::byte* at(const Tensor& x, int64_t element) {
+    return data(x) + (x.numel() == 0 ? 0 : element * element_size(x.dtype()));
+  }
   int64_t outputs() const { return weight_[0]; }
   int64_t group_outputs() const { return outputs() / groups_; }
   int64_t depth() const { return weight_[1] * weight_[2] * weight_[3]; }
@@ -197,17 +232,20 @@ class Convolution {
   Shape padded_;
 };
 
-Tensor convolve(const Tensor& x, const Tensor& weight, const Tensor& bias, int64_t spatial, const ConvOptions& options) {
+Tensor convolve(const Tensor& x, const Tensor& weight, const Tensor& bias, int64_t spatial,
+                const ConvOptions& options) {
   detail::require_same_floating(x, weight);
   detail::require_same_floating(x, bias);
   return detail::as_image_batch(x, spatial, [&](const Tensor& images) {
     const int64_t groups = options.groups;
-    require(weight.dim() == spatial + 2 && weight.numel() > 0 && groups > 0 && groups <= weight.size(0) && weight.size(0) % groups == 0 &&
-                weight.size(1) * groups == images.size(1),
-            "an input of shape {} does not fit a weight of {}, which is [out, in / groups, ...], with {} groups", x.shape(),
-            weight.shape(), groups);
+    require(
+        weight.dim() == spatial + 2 && weight.numel() > 0 && groups > 0 && groups <= weight.size(0) &&
+            weight.size(0) % groups == 0 && weight.size(1) * groups == images.size(1),
+        "an input of shape {} does not fit a weight of {}, which is [out, in / groups, ...], with {} groups",
+        x.shape(), weight.shape(), groups);
     if (bias.defined()) {
-      require(bias.shape() == Shape{weight.size(0)}, "a bias of shape {} does not fit a weight of {}", bias.shape(), weight.shape());
+      require(bias.shape() == Shape{weight.size(0)}, "a bias of shape {} does not fit a weight of {}",
+              bias.shape(), weight.shape());
     }
     const Tensor kernel = spatial == 1 ? weight.unsqueeze(2) : weight;
     return Convolution(images.shape(), kernel.shape(), options).result(images, kernel, bias);
@@ -223,7 +261,11 @@ Tensor conv2d(const Input& x, const Tensor& weight, const Tensor& bias, const Co
 
 Tensor conv1d(const Input& x, const Tensor& weight, const Tensor& bias, const ConvOptions& options) {
   const OpScope scope("conv1d", x.where);
-  return convolve(x, weight, bias, 1, {{1, options.stride.across}, {0, options.padding.across}, {1, options.dilation.across}, options.groups});
+  return convolve(x, weight, bias, 1,
+                  {{1, options.stride.across},
+                   {0, options.padding.across},
+                   {1, options.dilation.across},
+                   options.groups});
 }
 
 }  // namespace backtape

@@ -31,6 +31,6 @@ Tensor masked_select(const Input& x, const Tensor& mask);
 namespace detail {
 /// The indices as contiguous int64, once each is known to lie in [0, size).
 Tensor checked_indices(const Tensor& index, int64_t size, const char* noun = "index");
-}
+}  // namespace detail
 
 }  // namespace backtape

@@ -13,7 +13,8 @@ struct Pick {
 };
 
 int64_t axes_taken_by(const Index& index) {
-  if (const auto* tensor = std::get_if<Tensor>(&index.value)) return tensor->dtype() == kBool ? tensor->dim() : 1;
+  if (const auto* tensor = std::get_if<Tensor>(&index.value))
+    return tensor->dtype() == kBool ? tensor->dim() : 1;
   return std::holds_alternative<int64_t>(index.value) || std::holds_alternative<Slice>(index.value) ? 1 : 0;
 }
 
@@ -22,7 +23,8 @@ void add_picks(pool::Vector<Pick>& picks, const Tensor& x, int64_t axis, const T
     require(!is_floating(index.dtype()), "an index tensor must be int64 or bool, and is {}", index.dtype());
     const Tensor wide = index.to(kInt64);
     const int64_t size = x.shape()[axis];
-    picks.push_back({axis, detail::checked_indices(where(wide < 0 && wide >= -size, wide + size, wide), size)});
+    picks.push_back(
+        {axis, detail::checked_indices(where(wide < 0 && wide >= -size, wide + size, wide), size)});
     return;
   }
   require(index.dim() > 0 && index.shape() == x.shape().part(axis, axis + index.dim()),
@@ -52,7 +54,9 @@ Tensor apply_picks(const Tensor& x, const pool::Vector<Pick>& picks) {
 
 }  // namespace
 
-Tensor Tensor::operator[](const Index& index) const { return operator[](std::initializer_list<Index>{index}); }
+Tensor Tensor::operator[](const Index& index) const {
+  return operator[](std::initializer_list<Index>{index});
+}
 
 Tensor Tensor::operator[](std::initializer_list<Index> indices) const {
   const OpScope scope("index", indices.size() > 0 ? indices.begin()->where : Location());
@@ -67,7 +71,8 @@ Tensor Tensor::operator[](std::initializer_list<Index> indices) const {
     if (const auto* position = std::get_if<int64_t>(&index.value)) {
       result = select(result, axis, *position);
     } else if (const auto* range = std::get_if<Slice>(&index.value)) {
-      if (range->start || range->stop || range->step != 1) result = slice(result, axis, range->start, range->stop, range->step);
+      if (range->start || range->stop || range->step != 1)
+        result = slice(result, axis, range->start, range->stop, range->step);
       ++axis;
     } else if (const auto* tensor = std::get_if<Tensor>(&index.value)) {
       add_picks(picks, result, axis, *tensor);

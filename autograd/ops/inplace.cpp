@@ -31,9 +31,11 @@ struct Window {
   }
 
   Tensor record_replaced(Tensor result, const Tensor& whole, const Tensor& values) const {
-    return record("copy_", std::move(result),
-                  wrt(whole, [window = *this](const Tensor& grad) { return window.replace(grad, zeros({}, grad.dtype())); }),
-                  wrt(values, [window = *this](const Tensor& grad) { return window.read(grad); }));
+    return record(
+        "copy_", std::move(result),
+        wrt(whole,
+            [window = *this](const Tensor& grad) { return window.replace(grad, zeros({}, grad.dtype())); }),
+        wrt(values, [window = *this](const Tensor& grad) { return window.read(grad); }));
   }
 
   Tensor part_of(const Tensor& whole) const { return detail::alias(whole, shape, strides, offset); }
@@ -52,15 +54,19 @@ void require_distinct_elements(const Tensor& x) {
   for (int64_t i = x.dim() - 1; i >= 0; --i) {
     if (x.shape()[order[i]] == 1) continue;
     require(x.strides()[order[i]] >= covered,
-            "several elements of the {} tensor share one place in memory, as after expand; clone it first", x.shape());
+            "several elements of the {} tensor share one place in memory, as after expand; clone it first",
+            x.shape());
     covered += (x.shape()[order[i]] - 1) * x.strides()[order[i]];
   }
 }
 
 /// The values, copied if writing to `target` could change them before they are read.
 Tensor safe_from(const Tensor& target, const Tensor& values) {
-  const auto end_of = [](const Tensor& x) { return data(x) + detail::extent(x.shape(), x.strides()) * element_size(x.dtype()); };
-  const bool overlap = std::less<>()(data(target), end_of(values)) && std::less<>()(data(values), end_of(target));
+  const auto end_of = [](const Tensor& x) {
+    return data(x) + detail::extent(x.shape(), x.strides()) * element_size(x.dtype());
+  };
+  const bool overlap =
+      std::less<>()(data(target), end_of(values)) && std::less<>()(data(values), end_of(target));
   return overlap ? detail::copy_of(values) : values;
 }
 
@@ -96,8 +102,9 @@ void rewrite_history(const Tensor& target, const Tensor& values) {
                                   return window.replace(zeros({}, grad.dtype()), grad);
                                 })));
   } else {
-    take_history(base, record("copy_", base.detach(), wrt(base, [](const Tensor& grad) { return zeros_like(grad); }),
-                              wrt(values, detail::unchanged)));
+    take_history(
+        base, record("copy_", base.detach(), wrt(base, [](const Tensor& grad) { return zeros_like(grad); }),
+                     wrt(values, detail::unchanged)));
   }
   target.impl().rewrites = ++base.impl().rewrites;
 }
@@ -117,19 +124,21 @@ void require_view(const Tensor& temporary) {
           "masked_fill_, where, index_add or scatter_add");
 }
 
-void update(const char* name, Binary op, Tensor (*compute)(const Operand&, const Operand&), const Tensor& target,
-            const Operand& operand) {
+void update(const char* name, Binary op, Tensor (*compute)(const Operand&, const Operand&),
+            const Tensor& target, const Operand& operand) {
   const OpScope scope(name, operand.where);
   DType type = detail::result_type(target, operand);
   if (op == Binary::Div) type = detail::floating_for(type);
-  require(is_floating(target.dtype()) || type == target.dtype() || (type == kInt64 && target.dtype() == kUInt8),
-          "the result is {}, which the {} {} tensor cannot hold", type, target.dtype(), target.shape());
+  require(
+      is_floating(target.dtype()) || type == target.dtype() || (type == kInt64 && target.dtype() == kUInt8),
+      "the result is {}, which the {} {} tensor cannot hold", type, target.dtype(), target.shape());
   const detail::Promoted value(operand, type);
   if (must_record(target, *value)) {
     // Products save their operands, which the write would spoil.
     const bool saves = op == Binary::Mul || op == Binary::Div;
     const bool shared = (*value).impl().storage.get() == target.impl().storage.get();
-    return write(target, compute(saves ? target.clone() : target, saves && shared ? (*value).clone() : *value));
+    return write(target,
+                 compute(saves ? target.clone() : target, saves && shared ? (*value).clone() : *value));
   }
   if (type != target.dtype() || type == kBool) return write(target, compute(target, *value));
   require_distinct_elements(target);
@@ -159,10 +168,18 @@ void Tensor::operator=(const Operand& values) && {  // NOLINT(misc-unconventiona
   copy_(values);
 }
 
-Tensor& operator+=(Tensor& target, const Operand& value) { return update("+=", Binary::Add, add, target, value), target; }
-Tensor& operator-=(Tensor& target, const Operand& value) { return update("-=", Binary::Sub, sub, target, value), target; }
-Tensor& operator*=(Tensor& target, const Operand& value) { return update("*=", Binary::Mul, mul, target, value), target; }
-Tensor& operator/=(Tensor& target, const Operand& value) { return update("/=", Binary::Div, div, target, value), target; }
+Tensor& operator+=(Tensor& target, const Operand& value) {
+  return update("+=", Binary::Add, add, target, value), target;
+}
+Tensor& operator-=(Tensor& target, const Operand& value) {
+  return update("-=", Binary::Sub, sub, target, value), target;
+}
+Tensor& operator*=(Tensor& target, const Operand& value) {
+  return update("*=", Binary::Mul, mul, target, value), target;
+}
+Tensor& operator/=(Tensor& target, const Operand& value) {
+  return update("/=", Binary::Div, div, target, value), target;
+}
 
 void operator+=(Tensor&& view, const Operand& value) { require_view(view), view += value; }
 void operator-=(Tensor&& view, const Operand& value) { require_view(view), view -= value; }

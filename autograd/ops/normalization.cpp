@@ -39,13 +39,15 @@ Tensor standardized(const Tensor& x, const Axes& axes, double eps) {
 Tensor checked_or(const Tensor& given, double otherwise, const Tensor& x, const Shape& shape) {
   detail::require_same_floating(x, given);
   if (!given.defined()) return full(shape, otherwise, x.dtype());
-  require(given.shape() == shape, "an input of shape {} takes parameters and statistics of {}, not {}", x.shape(), shape, given.shape());
+  require(given.shape() == shape, "an input of shape {} takes parameters and statistics of {}, not {}",
+          x.shape(), shape, given.shape());
   return given.contiguous();
 }
 
 /// The last axis of a row-major x.
 Tensor normalize_rows(const Tensor& x, const Tensor& scale, const Tensor& shift, double eps) {
-  const Normalization rows{.rows = x.shape().part(0, x.dim() - 1).numel(), .columns = scale.numel(), .eps = eps};
+  const Normalization rows{
+      .rows = x.shape().part(0, x.dim() - 1).numel(), .columns = scale.numel(), .eps = eps};
   Tensor result = detail::allocate_as(x, x.dtype());
   Normalization forward = rows;
   forward.x = data(x), forward.out = data(result), forward.scale = data(scale), forward.shift = data(shift);
@@ -60,8 +62,10 @@ Tensor normalize_rows(const Tensor& x, const Tensor& scale, const Tensor& shift,
                   const Tensor upstream = detail::row_major(step.grad());
                   Tensor out = detail::allocate_as(upstream, upstream.dtype());
                   Normalization backward = rows;
-                  backward.x = data(*x), backward.grad = data(upstream), backward.out = data(out), backward.scale = data(*scale);
-                  const Tensor sums = in_bands(kernels::of(out.dtype()).layer_norm_gradient, out.dtype(), backward, true);
+                  backward.x = data(*x), backward.grad = data(upstream), backward.out = data(out),
+                  backward.scale = data(*scale);
+                  const Tensor sums =
+                      in_bands(kernels::of(out.dtype()).layer_norm_gradient, out.dtype(), backward, true);
                   step.give(0, std::move(out));
                   step.give(1, sums[0]);
                   step.give(2, sums[1]);
@@ -75,8 +79,11 @@ class Columns {
   static Tensor laid_out(const Tensor& x) { return detail::in_order(x, detail::order_with_last(x.dim(), 1)); }
 
   int64_t rows() const { return x_.shape().without(1).numel(); }
-  Tensor moments(const Tensor& grad) const { return in_bands(kernels::of(x_.dtype()).column_moments, x_.dtype(), with(grad), true); }
-  Tensor affine(const Tensor& scale, const Tensor& shift, const Tensor& grad = {}, const Tensor& grad_scale = {}) const {
+  Tensor moments(const Tensor& grad) const {
+    return in_bands(kernels::of(x_.dtype()).column_moments, x_.dtype(), with(grad), true);
+  }
+  Tensor affine(const Tensor& scale, const Tensor& shift, const Tensor& grad = {},
+                const Tensor& grad_scale = {}) const {
     Tensor out = detail::allocate_as(x_, x_.dtype());
     Normalization all = with(grad);
     all.out = data(out), all.scale = data(scale), all.shift = data(shift);
@@ -87,7 +94,11 @@ class Columns {
 
  private:
   Normalization with(const Tensor& grad) const {
-    return {.rows = rows(), .columns = x_.size(1), .x = data(x_), .grad = grad.defined() ? data(grad) : nullptr, .mean = data(mean_)};
+    return {.rows = rows(),
+            .columns = x_.size(1),
+            .x = data(x_),
+            .grad = grad.defined() ? data(grad) : nullptr,
+            .mean = data(mean_)};
   }
 
   Tensor x_;
@@ -103,8 +114,11 @@ struct BatchNormRule {
   void operator()(BackwardStep& step) const {
     if (is_grad_enabled()) {
       return detail::differentiate_composition(step, {*x, *scale, *shift}, [&](const auto& in) {
-        const auto spread = [shape = Shape::filled(in[0].dim(), 1).with(1, in[0].size(1))](const Tensor& v) { return v.reshape(shape); };
-        const Tensor unit = options.training ? standardized(in[0], all_but_channels(in[0]), options.eps) : (in[0] - spread(*mean)) * spread(*inverse);
+        const auto spread = [shape = Shape::filled(in[0].dim(), 1).with(1, in[0].size(1))](const Tensor& v) {
+          return v.reshape(shape);
+        };
+        const Tensor unit = options.training ? standardized(in[0], all_but_channels(in[0]), options.eps)
+                                             : (in[0] - spread(*mean)) * spread(*inverse);
         return unit * spread(in[1]) + spread(in[2]);
       });
     }
@@ -116,14 +130,17 @@ struct BatchNormRule {
     if (!step.needs(0)) return;
     // dx = (g − mean(g) − u · mean(g u)) · scale / deviation; fixed statistics leave only the first term.
     const Tensor direct = *scale * *inverse;
-    const Tensor through_statistics = direct * (options.training ? -1 / static_cast<double>(columns.rows()) : 0);
-    step.give(0, columns.affine(through_statistics * sums[0] * square(*inverse), through_statistics * sums[1], upstream, direct));
+    const Tensor through_statistics =
+        direct * (options.training ? -1 / static_cast<double>(columns.rows()) : 0);
+    step.give(0, columns.affine(through_statistics * sums[0] * square(*inverse), through_statistics * sums[1],
+                                upstream, direct));
   }
 };
 
 }  // namespace
 
-Tensor layer_norm(const Input& x, const Shape& normalized_shape, const Tensor& weight, const Tensor& bias, double eps) {
+Tensor layer_norm(const Input& x, const Shape& normalized_shape, const Tensor& weight, const Tensor& bias,
+                  double eps) {
   const OpScope scope("layer_norm", x.where);
   const int64_t first = x.dim() - normalized_shape.size();
   require(!normalized_shape.empty() && first >= 0 && x.shape().part(first, x.dim()) == normalized_shape,
@@ -131,11 +148,12 @@ Tensor layer_norm(const Input& x, const Shape& normalized_shape, const Tensor& w
   const Tensor scale = checked_or(weight, 1, x, normalized_shape);
   const Tensor shift = checked_or(bias, 0, x, normalized_shape);
   if (normalized_shape.size() == 1) return normalize_rows(x.contiguous(), scale, shift, eps);
-  return normalize_rows(x.flatten(first).contiguous(), scale.flatten(), shift.flatten(), eps).reshape(x.shape());
+  return normalize_rows(x.flatten(first).contiguous(), scale.flatten(), shift.flatten(), eps)
+      .reshape(x.shape());
 }
 
-Tensor batch_norm(const Input& x, const Tensor& running_mean, const Tensor& running_var, const Tensor& weight, const Tensor& bias,
-                  BatchNormStep options) {
+Tensor batch_norm(const Input& x, const Tensor& running_mean, const Tensor& running_var, const Tensor& weight,
+                  const Tensor& bias, BatchNormStep options) {
   const OpScope scope("batch_norm", x.where);
   require(x.dim() >= 2, "takes [batch, channels, ...], not {}", x.shape());
   require(running_mean.defined() == running_var.defined() && (options.training || running_mean.defined()),
@@ -147,7 +165,10 @@ Tensor batch_norm(const Input& x, const Tensor& running_mean, const Tensor& runn
   Tensor variance = checked_or(running_var, 1, x, channels).detach();
   const Tensor values = Columns::laid_out(x.detach());
   if (const auto count = static_cast<double>(x.shape().without(1).numel()); options.training && count > 0) {
-    require(count > 1, "needs more than one value for each channel in training, and got {}; call eval(), or use drop_last", x.shape());
+    require(
+        count > 1,
+        "needs more than one value for each channel in training, and got {}; call eval(), or use drop_last",
+        x.shape());
     centre = mean(values, all_but_channels(x));
     variance = Columns(values, centre).moments({})[0] / count;
     if (running_mean.defined() && detail::context.recomputing == nullptr) {
@@ -156,7 +177,8 @@ Tensor batch_norm(const Input& x, const Tensor& running_mean, const Tensor& runn
     }
   }
   const Tensor inverse = rsqrt(variance + options.eps);
-  return record("batch_norm", Columns(values, centre).affine(scale.detach() * inverse, shift), {&x, &scale, &shift},
+  return record("batch_norm", Columns(values, centre).affine(scale.detach() * inverse, shift),
+                {&x, &scale, &shift},
                 BatchNormRule{save(x), save(scale), save(shift), save(centre), save(inverse), options});
 }
 

@@ -45,9 +45,13 @@ void manual_seed(std::uint64_t seed) {
 Tensor rand(const Shape& shape, DType type, Generator& generator) {
   require(is_floating(type), "random real numbers need a float type, not {}", type);
   if (type == kFloat32) {
-    return drawn<float>(shape, generator, [](std::uint64_t bits) { return static_cast<float>(static_cast<int>(bits >> 40)) * 0x1p-24F; });
+    return drawn<float>(shape, generator, [](std::uint64_t bits) {
+      return static_cast<float>(static_cast<int>(bits >> 40)) * 0x1p-24F;
+    });
   }
-  return drawn<double>(shape, generator, [](std::uint64_t bits) { return static_cast<double>(static_cast<int64_t>(bits >> 11)) * 0x1p-53; });
+  return drawn<double>(shape, generator, [](std::uint64_t bits) {
+    return static_cast<double>(static_cast<int64_t>(bits >> 11)) * 0x1p-53;
+  });
 }
 
 Tensor rand(const Shape& shape, Generator& generator) { return rand(shape, kFloat32, generator); }
@@ -66,7 +70,8 @@ Tensor randn(const Shape& shape, DType type, Generator& generator) {
   const Tensor angle = 2 * std::numbers::pi * rand({pairs}, type, generator);
   Tensor result = detail::allocate(shape, type);
   detail::copy_into(detail::alias(result, {pairs}, {1}), radius * cos(angle));
-  detail::copy_into(detail::alias(result, {count - pairs}, {1}, pairs), slice(radius * sin(angle), 0, 0, count - pairs));
+  detail::copy_into(detail::alias(result, {count - pairs}, {1}, pairs),
+                    slice(radius * sin(angle), 0, 0, count - pairs));
   return result;
 }
 
@@ -80,8 +85,10 @@ Tensor normal(double mean, double deviation, const Shape& shape, DType type, Gen
 
 Tensor randint(int64_t low, int64_t high, const Shape& shape, Generator& generator) {
   int64_t range = 0;
-  require(low < high && !__builtin_sub_overflow(high, low, &range), "randint: cannot draw from [{}, {})", low, high);
-  return drawn<int64_t>(shape, generator, [&](std::uint64_t bits) { return low + Generator::scaled(bits, range); });
+  require(low < high && !__builtin_sub_overflow(high, low, &range), "randint: cannot draw from [{}, {})", low,
+          high);
+  return drawn<int64_t>(shape, generator,
+                        [&](std::uint64_t bits) { return low + Generator::scaled(bits, range); });
 }
 
 Tensor randperm(int64_t count, Generator& generator) {
@@ -105,7 +112,8 @@ Tensor dropout(const Input& x, double p, bool training, Generator& generator) {
   if (!training || p == 0) return x;
   const auto threshold = static_cast<std::uint64_t>(p * 0x1p53);
   const auto factors = [&]<class T>(T kept) {
-    return drawn<T>(x.shape(), generator, [=](std::uint64_t bits) { return kept * static_cast<T>(bits >> 11 >= threshold); });
+    return drawn<T>(x.shape(), generator,
+                    [=](std::uint64_t bits) { return kept * static_cast<T>(bits >> 11 >= threshold); });
   };
   const double kept = p < 1 ? 1 / (1 - p) : 0;
   return x * (x.dtype() == kFloat32 ? factors(static_cast<float>(kept)) : factors(kept));
@@ -126,7 +134,8 @@ Tensor multinomial(const Input& weights, int64_t count, bool replacement, Genera
   const Tensor totals = detail::row_major(cumsum(exact, -1));
   Tensor result = detail::allocate(weights.shape().with(weights.dim() - 1, count), kInt64);
   for (int64_t i = 0; i < result.numel(); ++i) {
-    const std::span row(detail::data<double>(totals) + i / count * weights.size(-1), static_cast<size_t>(weights.size(-1)));
+    const std::span row(detail::data<double>(totals) + i / count * weights.size(-1),
+                        static_cast<size_t>(weights.size(-1)));
     const double target = std::min(generator.uniform() * row.back(), std::nextafter(row.back(), 0.0));
     detail::data<int64_t>(result)[i] = std::ranges::upper_bound(row, target) - row.begin();
   }

@@ -49,14 +49,16 @@ Tensor reduce(Reduction reduction, const Tensor& x, const Plan& plan) {
     const bool reduced = plan.kept[axis] == 1;
     inner /= x.shape()[axis];
     (reduced ? length : outer) *= x.shape()[axis];
-    const auto* next = std::find_if(std::ranges::find(order, axis) + 1, order.end(), [&](int64_t a) { return x.shape()[a] > 1; });
+    const auto* next = std::find_if(std::ranges::find(order, axis) + 1, order.end(),
+                                    [&](int64_t a) { return x.shape()[a] > 1; });
     if (length == 1 || (next != order.end() && plan.kept[*next] == 1)) continue;
     Tensor smaller = detail::allocate({outer * inner}, x.dtype());
     kernels::reduce(reduction, x.dtype(), outer, length, inner, detail::data(values), detail::data(smaller));
     values = std::move(smaller);
     length = 1;
   }
-  return detail::alias(values, plan.for_result(plan.kept), plan.for_result(detail::strides_in_order(plan.kept, order)));
+  return detail::alias(values, plan.for_result(plan.kept),
+                       plan.for_result(detail::strides_in_order(plan.kept, order)));
 }
 
 Tensor extreme(const char* name, Reduction reduction, const Input& x, const Axes& axes, bool keepdim) {
@@ -65,7 +67,8 @@ Tensor extreme(const char* name, Reduction reduction, const Input& x, const Axes
   require(plan.count > 0, "there are no elements along the axes {} of {}", axes, x.shape());
   Tensor result = reduce(reduction, x, plan);
   Saved y = save(result);
-  return record(name, std::move(result), wrt(x, [x = save(x), y = std::move(y), kept = plan.kept](const Tensor& grad) {
+  return record(name, std::move(result),
+                wrt(x, [x = save(x), y = std::move(y), kept = plan.kept](const Tensor& grad) {
                   const Tensor winners = (*x == y->reshape(kept)).to(grad.dtype());
                   return winners * (grad.reshape(kept) / sum_to(winners, kept));
                 }));
@@ -91,17 +94,20 @@ Tensor running_sums(const Tensor& x, int64_t axis, bool backwards) {
       for (int64_t task = begin; task < end; ++task) {
         const int64_t lanes = std::min(kLanes, around.inner - task % bands * kLanes);
         const int64_t step = backwards ? -around.inner : around.inner;
-        int64_t at = (task / bands * around.length + (backwards ? around.length - 1 : 0)) * around.inner + task % bands * kLanes;
+        int64_t at = (task / bands * around.length + (backwards ? around.length - 1 : 0)) * around.inner +
+                     task % bands * kLanes;
         const T* const from = detail::data<T>(source);
         T* const to = detail::data<T>(result);
         if (lanes == 1) {  // a total in a register, for the common last axis
           Total total = 0;
-          for (int64_t i = 0; i < around.length; ++i, at += step) to[at] = static_cast<T>(total += static_cast<Total>(from[at]));
+          for (int64_t i = 0; i < around.length; ++i, at += step)
+            to[at] = static_cast<T>(total += static_cast<Total>(from[at]));
           continue;
         }
         Total totals[kLanes] = {};
         for (int64_t i = 0; i < around.length; ++i, at += step) {
-          for (int64_t j = 0; j < lanes; ++j) to[at + j] = static_cast<T>(totals[j] += static_cast<Total>(from[at + j]));
+          for (int64_t j = 0; j < lanes; ++j)
+            to[at + j] = static_cast<T>(totals[j] += static_cast<Total>(from[at + j]));
         }
       }
     });
@@ -116,7 +122,8 @@ Tensor sum(const Input& x, const Axes& axes, bool keepdim) {
   const OpScope scope("sum", x.where);
   if (x.dtype() < kInt64) return sum(x.to(kInt64), axes, keepdim);
   const Plan plan(x.shape(), axes, keepdim);
-  return record("sum", reduce(Reduction::Sum, x, plan), wrt(x, [input = plan.input, kept = plan.kept](const Tensor& grad) {
+  return record("sum", reduce(Reduction::Sum, x, plan),
+                wrt(x, [input = plan.input, kept = plan.kept](const Tensor& grad) {
                   return grad.reshape(kept).expand(input);
                 }));
 }
@@ -126,8 +133,12 @@ Tensor mean(const Input& x, const Axes& axes, bool keepdim) {
   return sum(x.to(detail::floating_for(x.dtype())), axes, keepdim) / Plan(x.shape(), axes, keepdim).count;
 }
 
-Tensor amax(const Input& x, const Axes& axes, bool keepdim) { return extreme("amax", Reduction::Max, x, axes, keepdim); }
-Tensor amin(const Input& x, const Axes& axes, bool keepdim) { return extreme("amin", Reduction::Min, x, axes, keepdim); }
+Tensor amax(const Input& x, const Axes& axes, bool keepdim) {
+  return extreme("amax", Reduction::Max, x, axes, keepdim);
+}
+Tensor amin(const Input& x, const Axes& axes, bool keepdim) {
+  return extreme("amin", Reduction::Min, x, axes, keepdim);
+}
 
 Tensor any(const Input& x, const Axes& axes, bool keepdim) {
   const OpScope scope("any", x.where);
@@ -151,7 +162,8 @@ Tensor logsumexp(const Input& x, const Axes& axes, bool keepdim) {
 Tensor var(const Input& x, const Axes& axes, VarianceOptions options) {
   const OpScope scope("var", x.where);
   const int64_t count = Plan(x.shape(), axes, true).count;
-  return sum(square(x - mean(x, axes, true)), axes, options.keepdim) / std::max<int64_t>(count - options.correction, 0);
+  return sum(square(x - mean(x, axes, true)), axes, options.keepdim) /
+         std::max<int64_t>(count - options.correction, 0);
 }
 
 Tensor std(const Input& x, const Axes& axes, VarianceOptions options) {

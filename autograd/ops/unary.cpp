@@ -33,7 +33,8 @@ Tensor apply(const UnaryOp& op, const Input& x, double p = 0) {
   Saved kept = x.requires_grad() ? save(op.kept == Kept::x ? static_cast<const Tensor&>(x) : y) : Saved();
   return record(op.name, std::move(y), wrt(x, [&op, p, kept = std::move(kept)](const Tensor& g) {
                   if (is_grad_enabled()) return op.gradient(g, *kept, p);
-                  const kernels::Map fused{kernels::of(g.dtype()).unary_gradient[op.kernel], p, op.cycles_per_8()};
+                  const kernels::Map fused{kernels::of(g.dtype()).unary_gradient[op.kernel], p,
+                                           op.cycles_per_8()};
                   return detail::map_over(g, fused, *kept);
                 }));
 }
@@ -46,10 +47,10 @@ Tensor apply(const UnaryOp& op, const Input& x, double p = 0) {
 #define BACKTAPE_DEFINE_Tunable(name, op) \
   Tensor name(const Input& x, double p) { return apply(op, x, p); }
 
-#define BACKTAPE_UNARY(name, domain, kept, value, gradient)                                        \
-  constexpr UnaryOp name##_op = {                                                                  \
-      #name, kernels::Unary::name, Domain::domain, Kept::kept,                                     \
-      [](const Tensor& g, const Tensor& kept, [[maybe_unused]] double p) { return gradient; }};    \
+#define BACKTAPE_UNARY(name, domain, kept, value, gradient)                                     \
+  constexpr UnaryOp name##_op = {                                                               \
+      #name, kernels::Unary::name, Domain::domain, Kept::kept,                                  \
+      [](const Tensor& g, const Tensor& kept, [[maybe_unused]] double p) { return gradient; }}; \
   BACKTAPE_DEFINE_##domain(name, name##_op)
 #include <backtape/autograd/kernels/formulas.inc>
 

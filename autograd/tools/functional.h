@@ -33,7 +33,8 @@ class TensorFunction {
   template <class F, std::size_t... kIndex>
   void spread(F function, std::index_sequence<kIndex...> /*indices*/) {
     call_ = [function = std::move(function)](const std::vector<Tensor>& inputs) mutable -> Tensor {
-      require(inputs.size() == sizeof...(kIndex), "a function of {} tensors was given {}", sizeof...(kIndex), inputs.size());
+      require(inputs.size() == sizeof...(kIndex), "a function of {} tensors was given {}", sizeof...(kIndex),
+              inputs.size());
       return function(inputs[kIndex]...);
     };
   }
@@ -66,7 +67,8 @@ ValueAnd<Tensor> jvp(const TensorFunction& function, const Tensor& input, const 
 ValueAnd<Tensors> hvp(const TensorFunction& function, const Tensors& inputs, const Tensors& v);
 ValueAnd<Tensor> hvp(const TensorFunction& function, const Tensor& input, const Tensor& v);
 
-/// For each input, the value's axes followed by the input's. It costs a backward pass for each element of the value.
+/// For each input, the value's axes followed by the input's. It costs a backward pass for each element of the
+/// value.
 Tensors jacobian(const TensorFunction& function, const Tensors& inputs);
 Tensor jacobian(const TensorFunction& function, const Tensor& input);
 

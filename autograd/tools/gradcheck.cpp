@@ -9,7 +9,8 @@ namespace backtape {
 namespace {
 
 Shape coordinates(int64_t index, Shape shape) {
-  for (int64_t axis = shape.size() - 1; axis >= 0; --axis) index /= std::exchange(shape[axis], index % shape[axis]);
+  for (int64_t axis = shape.size() - 1; axis >= 0; --axis)
+    index /= std::exchange(shape[axis], index % shape[axis]);
   return shape;
 }
 
@@ -26,9 +27,11 @@ Tensors in_float64(const Tensors& inputs) {
 }  // namespace
 
 std::string to_string(const GradcheckReport& report) {
-  return fmt::format("gradcheck {}; the worst is output element {} by element {} of input {}: analytic {:.9g}, numeric {:.9g}",
-                     report.passed ? "passed" : "FAILED", report.output_element, report.input_element, report.input,
-                     report.analytic, report.numeric);
+  return fmt::format(
+      "gradcheck {}; the worst is output element {} by element {} of input {}: analytic {:.9g}, numeric "
+      "{:.9g}",
+      report.passed ? "passed" : "FAILED", report.output_element, report.input_element, report.input,
+      report.analytic, report.numeric);
 }
 
 GradcheckReport gradcheck(const TensorFunction& function, const Tensors& inputs, GradcheckOptions options) {
@@ -51,20 +54,25 @@ GradcheckReport gradcheck(const TensorFunction& function, const Tensors& inputs,
     const int64_t count = point[i].numel();
     for (int64_t element = 0; element < count; ++element) {
       const Tensor step = (arange(count) == element).to(kFloat64).reshape(point[i].shape()) * options.eps;
-      const auto numeric = ((of_input(point[i] + step) - of_input(point[i] - step)) / (2 * options.eps)).to_vector<double>();
+      const auto numeric =
+          ((of_input(point[i] + step) - of_input(point[i] - step)) / (2 * options.eps)).to_vector<double>();
       for (int64_t output = 0; output < std::ssize(numeric); ++output) {
         const double found = analytic[output * count + element];
-        const double error = std::abs(found - numeric[output]) / (options.atol + options.rtol * std::abs(numeric[output]));
+        const double error =
+            std::abs(found - numeric[output]) / (options.atol + options.rtol * std::abs(numeric[output]));
         if (error <= worst || std::isnan(worst)) continue;
         worst = error;
-        report = {error <= 1, i, coordinates(element, point[i].shape()), coordinates(output, shape), found, numeric[output]};
+        report = {
+            error <= 1,     i, coordinates(element, point[i].shape()), coordinates(output, shape), found,
+            numeric[output]};
       }
     }
   }
   return report;
 }
 
-GradcheckReport gradgradcheck(const TensorFunction& function, const Tensors& inputs, GradcheckOptions options) {
+GradcheckReport gradgradcheck(const TensorFunction& function, const Tensors& inputs,
+                              GradcheckOptions options) {
   const GradModeGuard recording(true);
   Tensors point = in_float64(inputs);
   Generator generator(0);

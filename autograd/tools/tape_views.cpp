@@ -1,4 +1,5 @@
 #include <backtape/autograd/tools/tape_views.h>
+
 #include <fmt/ranges.h>
 
 #include <algorithm>
@@ -18,7 +19,8 @@ std::string results_of(Entry& entry) {
 
 std::string escaped_for_dot(std::string_view text) {
   std::string escaped;
-  for (const char letter : text) escaped += (letter == '"' || letter == '\\' ? "\\" : "") + std::string(1, letter);
+  for (const char letter : text)
+    escaped += (letter == '"' || letter == '\\' ? "\\" : "") + std::string(1, letter);
   return escaped;
 }
 
@@ -27,7 +29,8 @@ void for_each_entry(const Tensor& value, const auto& visit) {
   std::unordered_map<const Entry*, size_t> numbers;
   for (Entry* entry : detail::entries_of(value)) {
     std::vector<std::string> inputs;
-    for (const detail::Edge& edge : entry->inputs()) inputs.push_back(edge.entry ? std::to_string(numbers[edge.entry.get()]) : "-");
+    for (const detail::Edge& edge : entry->inputs())
+      inputs.push_back(edge.entry ? std::to_string(numbers[edge.entry.get()]) : "-");
     visit(*entry, numbers.emplace(entry, numbers.size()).first->second, inputs);
   }
 }
@@ -55,7 +58,8 @@ std::string detail::format_table(const std::vector<std::vector<std::string>>& ro
   std::string text;
   for (const auto& row : rows) {
     for (size_t i = 0; i < row.size(); ++i) {
-      text += i < first_right ? fmt::format("{:<{}}  ", row[i], widths[i]) : fmt::format("{:>{}}  ", row[i], widths[i]);
+      text += i < first_right ? fmt::format("{:<{}}  ", row[i], widths[i])
+                              : fmt::format("{:>{}}  ", row[i], widths[i]);
     }
     text.replace(text.find_last_not_of(' ') + 1, std::string::npos, "\n");
   }
@@ -65,7 +69,8 @@ std::string detail::format_table(const std::vector<std::vector<std::string>>& ro
 std::string tape_table(const Tensor& value) {
   std::vector<std::vector<std::string>> rows = {{"#", "Op", "Inputs", "Result", "Called at"}};
   for_each_entry(value, [&](Entry& entry, size_t number, const auto& inputs) {
-    rows.push_back({std::to_string(number), entry.name, fmt::format("{}", fmt::join(inputs, " ")), results_of(entry), to_string(entry.where)});
+    rows.push_back({std::to_string(number), entry.name, fmt::format("{}", fmt::join(inputs, " ")),
+                    results_of(entry), to_string(entry.where)});
   });
   return detail::format_table(rows, rows[0].size());
 }
@@ -73,8 +78,9 @@ std::string tape_table(const Tensor& value) {
 std::string tape_graphviz(const Tensor& value) {
   std::string text = "digraph tape {\n  node [shape=box, fontname=\"sans-serif\"];\n";
   for_each_entry(value, [&](Entry& entry, size_t number, const auto& inputs) {
-    text += fmt::format("  {} [label=\"{}\\n{}\", tooltip=\"{}\"{}];\n", number, escaped_for_dot(entry.name), results_of(entry),
-                        escaped_for_dot(to_string(entry.where)), entry.is_leaf() ? ", style=filled" : "");
+    text += fmt::format("  {} [label=\"{}\\n{}\", tooltip=\"{}\"{}];\n", number, escaped_for_dot(entry.name),
+                        results_of(entry), escaped_for_dot(to_string(entry.where)),
+                        entry.is_leaf() ? ", style=filled" : "");
     for (const std::string& input : inputs) {
       if (input != "-") text += fmt::format("  {} -> {};\n", input, number);
     }

@@ -19,7 +19,8 @@ struct Setup {
 
   Tensors inputs() const {
     Tensors all = table::make_inputs(table::draws_for(*row, sizes), type);
-    if (transposed) all[0] = all[0].detach().mT().contiguous().mT().detach().requires_grad_(all[0].requires_grad());
+    if (transposed)
+      all[0] = all[0].detach().mT().contiguous().mT().detach().requires_grad_(all[0].requires_grad());
     return all;
   }
 };
@@ -32,8 +33,11 @@ double arithmetic(const std::string& name, const Tensors& inputs, const Tensor& 
   return is_product ? 2 * elements * static_cast<double>(inputs[0].size(-1)) : 0;
 }
 
-void count_work(benchmark::State& state, const Setup& setup, const Tensors& inputs, const Tensor& result, bool backward) {
-  const auto rate = [](double amount) { return benchmark::Counter(amount / 1e9, benchmark::Counter::kIsIterationInvariantRate); };
+void count_work(benchmark::State& state, const Setup& setup, const Tensors& inputs, const Tensor& result,
+                bool backward) {
+  const auto rate = [](double amount) {
+    return benchmark::Counter(amount / 1e9, benchmark::Counter::kIsIterationInvariantRate);
+  };
   int64_t bytes = result.nbytes();
   for (const Tensor& input : inputs) bytes += input.nbytes();
   const double operations = arithmetic(setup.row->name, inputs, result);
@@ -73,9 +77,11 @@ void register_all(const Choice& choice) {
       for (const std::string& layout : choice.layouts) {
         const Setup setup{&row, sizes, choice.type, layout == "transposed"};
         if (setup.transposed && sample[0].dim() < 2) continue;
-        const std::string name = fmt::format("op/{}/{}x{}x{}/{}", row.name, sizes.r, sizes.c, sizes.k, layout);
+        const std::string name =
+            fmt::format("op/{}/{}x{}x{}/{}", row.name, sizes.r, sizes.c, sizes.k, layout);
         workloads::add(name + "/forward", [=](benchmark::State& state) { forward(state, setup); });
-        if (has_gradient) workloads::add(name + "/backward", [=](benchmark::State& state) { backward(state, setup); });
+        if (has_gradient)
+          workloads::add(name + "/backward", [=](benchmark::State& state) { backward(state, setup); });
       }
     }
   }

@@ -8,8 +8,8 @@ namespace {
 
 void cnn(benchmark::State& state) {
   namespace nn = bt::nn;
-  nn::Sequential model{nn::Conv2d(1, 16, 5), nn::ReLU(), nn::MaxPool2d(2), nn::Conv2d(16, 32, 5), nn::ReLU(), nn::MaxPool2d(2),
-                       nn::Flatten(), nn::Linear(512, 10)};
+  nn::Sequential model{nn::Conv2d(1, 16, 5), nn::ReLU(),       nn::MaxPool2d(2), nn::Conv2d(16, 32, 5),
+                       nn::ReLU(),           nn::MaxPool2d(2), nn::Flatten(),    nn::Linear(512, 10)};
   nn::Adam optimizer(model.parameters());
   bt::data::DataLoader loader = digit_loader(64, {1, 28, 28});
   time_training(state, optimizer, [&] {

@@ -52,7 +52,8 @@ void scalar_chain(benchmark::State& state) {
 }
 
 const bool registered = add("workload/classic_mlp", classic_mlp) && add("workload/wide_mlp", wide_mlp) &&
-                        add("workload/spiral", spiral) && add("workload/predict_one", predict_one) && add("workload/scalar_chain", scalar_chain);
+                        add("workload/spiral", spiral) && add("workload/predict_one", predict_one) &&
+                        add("workload/scalar_chain", scalar_chain);
 
 }  // namespace
 }  // namespace workloads

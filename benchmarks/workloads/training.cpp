@@ -7,14 +7,16 @@ namespace workloads {
 const bt::data::Batch& digits() {
   static const bt::data::Batch all = [] {
     const char* folder = std::getenv("MNIST_DIR");
-    const auto train = bt::data::read_dataset(folder != nullptr ? folder : "/usr/share/datasets/fashion-mnist").train;
+    const auto train =
+        bt::data::read_dataset(folder != nullptr ? folder : "/usr/share/datasets/fashion-mnist").train;
     return bt::data::Batch{train.inputs.flatten(1), train.labels.indices};
   }();
   return all;
 }
 
 bt::data::DataLoader digit_loader(int64_t batch, const bt::Shape& image) {
-  const bt::data::Dataset dataset(digits().x.reshape(image.inserted(0, -1)), digits().y, {.scale = 1.0 / 255});
+  const bt::data::Dataset dataset(digits().x.reshape(image.inserted(0, -1)), digits().y,
+                                  {.scale = 1.0 / 255});
   return bt::data::DataLoader(dataset, {.batch = batch, .shuffle = true, .drop_last = true});
 }
 
@@ -27,7 +29,8 @@ bt::nn::Sequential mlp(const std::vector<int64_t>& widths) {
   return model;
 }
 
-void time_training(benchmark::State& state, bt::nn::Optimizer& optimizer, const std::function<bt::Tensor()>& loss) {
+void time_training(benchmark::State& state, bt::nn::Optimizer& optimizer,
+                   const std::function<bt::Tensor()>& loss) {
   const auto step = [&] {
     optimizer.zero_grad();
     const bt::Tensor value = loss();
@@ -57,7 +60,8 @@ bool add(const std::string& name, const std::function<void(benchmark::State&)>& 
       state.SkipWithError(error.what());
     }
   };
-  return benchmark::RegisterBenchmark(name.c_str(), guarded)->UseRealTime()->Unit(benchmark::kMicrosecond) != nullptr;
+  return benchmark::RegisterBenchmark(name.c_str(), guarded)->UseRealTime()->Unit(benchmark::kMicrosecond) !=
+         nullptr;
 }
 
 }  // namespace workloads

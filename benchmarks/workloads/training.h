@@ -3,6 +3,7 @@
 // What the workloads share. They use the public API alone, as a user's program would.
 
 #include <backtape/backtape.h>
+
 #include <benchmark/benchmark.h>
 
 namespace bt = backtape;
@@ -18,7 +19,8 @@ bt::data::DataLoader digit_loader(int64_t batch, const bt::Shape& image = {784})
 bt::nn::Sequential mlp(const std::vector<int64_t>& widths);
 
 /// Times steps of `loss()`, backward and an update, and fails unless the loss fell.
-void time_training(benchmark::State& state, bt::nn::Optimizer& optimizer, const std::function<bt::Tensor()>& loss);
+void time_training(benchmark::State& state, bt::nn::Optimizer& optimizer,
+                   const std::function<bt::Tensor()>& loss);
 
 /// Registers `name`, timed by the wall clock. An Error marks it as failed.
 bool add(const std::string& name, const std::function<void(benchmark::State&)>& run);

@@ -29,23 +29,30 @@ RecurrentStack::RecurrentStack(int64_t gates, int64_t inputs, int64_t hidden, co
   for (int64_t cell = 0; cell < options.num_layers * directions; ++cell) {
     const auto add = [&](const char* name, const Shape& shape) {
       const Tensor initial = shape.size() == 2 || options.bias ? default_weight(shape, hidden) : Tensor();
-      return &add_parameter(fmt::format("{}_l{}{}", name, cell / directions, cell % directions == 1 ? "_reverse" : ""), initial);
+      return &add_parameter(
+          fmt::format("{}_l{}{}", name, cell / directions, cell % directions == 1 ? "_reverse" : ""),
+          initial);
     };
-    cells_.push_back({add("weight_ih", {gates * hidden, cell < directions ? inputs : directions * hidden}), add("weight_hh", {gates * hidden, hidden}),
-                      add("bias_ih", {gates * hidden}), add("bias_hh", {gates * hidden})});
+    cells_.push_back({add("weight_ih", {gates * hidden, cell < directions ? inputs : directions * hidden}),
+                      add("weight_hh", {gates * hidden, hidden}), add("bias_ih", {gates * hidden}),
+                      add("bias_hh", {gates * hidden})});
   }
 }
 
-std::string RecurrentStack::settings() const { return fmt::format("{}, {}", cells_[0].input->size(1), hidden_); }
+std::string RecurrentStack::settings() const {
+  return fmt::format("{}, {}", cells_[0].input->size(1), hidden_);
+}
 
 Sequence<LSTMState> RecurrentStack::run(const Tensor& x, const LSTMState& start, bool training) const {
-  require((x.dim() == 2 || x.dim() == 3) && x.numel() > 0, "takes a sequence with two or three axes, not {}", x.shape());
+  require((x.dim() == 2 || x.dim() == 3) && x.numel() > 0, "takes a sequence with two or three axes, not {}",
+          x.shape());
   Tensor input = x.dim() == 2 ? x.unsqueeze(1) : options_.batch_first ? x.transpose(0, 1) : x;
   const Shape batched = {cells_.size(), input.size(1), hidden_};
   const Shape state_shape = x.dim() == 2 ? batched.without(1) : batched;
   const auto first_state = [&](const Tensor& given) {
     if (!given.defined()) return zeros(batched, x.dtype());
-    require(given.shape() == state_shape, "an input of shape {} takes a state of {}, not {}", x.shape(), state_shape, given.shape());
+    require(given.shape() == state_shape, "an input of shape {} takes a state of {}, not {}", x.shape(),
+            state_shape, given.shape());
     return given.reshape(batched);
   };
   const LSTMState first = {first_state(start.h), first_state(start.c)};
@@ -60,7 +67,8 @@ Sequence<LSTMState> RecurrentStack::run(const Tensor& x, const LSTMState& start,
     std::vector<Tensor> steps = unbind(linear(input, *weights.input, *weights.input_bias));
     for (size_t i = 0; i < steps.size(); ++i) {
       Tensor& step = steps[reversed ? steps.size() - 1 - i : i];
-      state = (gates_ == 4 ? lstm_step : gru_step)(step, linear(state.h, *weights.hidden, *weights.hidden_bias), state);
+      state = (gates_ == 4 ? lstm_step : gru_step)(
+          step, linear(state.h, *weights.hidden, *weights.hidden_bias), state);
       step = state.h;
     }
     last_h.push_back(state.h);
@@ -71,12 +79,15 @@ Sequence<LSTMState> RecurrentStack::run(const Tensor& x, const LSTMState& start,
     layer_outputs.clear();
     if (cell + 1 < std::ssize(cells_)) input = dropout(input, options_.dropout, training);
   }
-  return {x.dim() == 2 ? input.squeeze(1) : options_.batch_first ? input.transpose(0, 1) : input,
+  return {x.dim() == 2           ? input.squeeze(1)
+          : options_.batch_first ? input.transpose(0, 1)
+                                 : input,
           {stack(last_h).reshape(state_shape), stack(last_c).reshape(state_shape)}};
 }
 
 GRU::GRU(int64_t input_size, int64_t hidden_size, const RecurrentOptions& options)
-    : Layer(input_size, hidden_size, options), stack_(3, input_size, hidden_size, options, std::bind_front(&GRU::add_parameter, this)) {}
+    : Layer(input_size, hidden_size, options),
+      stack_(3, input_size, hidden_size, options, std::bind_front(&GRU::add_parameter, this)) {}
 
 Sequence<Tensor> GRU::forward(const Tensor& x, const Tensor& state) const {
   const auto [output, last] = stack_.run(x, {state}, is_training());
@@ -84,8 +95,11 @@ Sequence<Tensor> GRU::forward(const Tensor& x, const Tensor& state) const {
 }
 
 LSTM::LSTM(int64_t input_size, int64_t hidden_size, const RecurrentOptions& options)
-    : Layer(input_size, hidden_size, options), stack_(4, input_size, hidden_size, options, std::bind_front(&LSTM::add_parameter, this)) {}
+    : Layer(input_size, hidden_size, options),
+      stack_(4, input_size, hidden_size, options, std::bind_front(&LSTM::add_parameter, this)) {}
 
-Sequence<LSTMState> LSTM::forward(const Tensor& x, const LSTMState& state) const { return stack_.run(x, state, is_training()); }
+Sequence<LSTMState> LSTM::forward(const Tensor& x, const LSTMState& state) const {
+  return stack_.run(x, state, is_training());
+}
 
 }  // namespace backtape::nn

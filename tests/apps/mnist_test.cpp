@@ -31,7 +31,8 @@ TEST_F(Mnist, EachRunGetsANewFolderAndNoModelIsOverwrittenUnasked) {
   const std::string first = mnist("train --data bars --epochs 1 --json").json()["model"];
   EXPECT_NE(mnist("train --data bars --epochs 1 --json").json()["model"], first);
   const std::string before = contents_of(folder / first);
-  const std::string again = "train --data bars --seed 1 --out " + std::filesystem::path(first).parent_path().string();
+  const std::string again =
+      "train --data bars --seed 1 --out " + std::filesystem::path(first).parent_path().string();
   EXPECT_THAT(mnist(again).err, HasSubstr("holds a model already"));
   const Outcome diverged = mnist(again + " --overwrite --lr 1e15 --init-deviation 1");
   EXPECT_EQ(diverged.status, 1);
@@ -42,8 +43,9 @@ TEST_F(Mnist, EachRunGetsANewFolderAndNoModelIsOverwrittenUnasked) {
 }
 
 TEST_F(Mnist, WrongUsageExitsWithTwo) {
-  for (const char* arguments : {"", "fly", "eval", "train --epochs 0", "train --lr nan", "train --hidden 3,x", "train --threads 0",
-                                "train --recipe best", "train --optimizer lion", "train --data bars --patience 2"}) {
+  for (const char* arguments :
+       {"", "fly", "eval", "train --epochs 0", "train --lr nan", "train --hidden 3,x", "train --threads 0",
+        "train --recipe best", "train --optimizer lion", "train --data bars --patience 2"}) {
     EXPECT_EQ(mnist(arguments).status, 2) << arguments;
   }
   EXPECT_THAT(mnist("train --optimizer lion").err, HasSubstr("rmsprop"));
@@ -58,9 +60,12 @@ TEST_F(Mnist, BadDataNamesTheFileAndTheCause) {
     EXPECT_EQ(outcome.out, "");
     return outcome.err;
   };
-  EXPECT_THAT(failure("rm bars/train-labels*"), HasSubstr("labels that go with bars/train-images-idx3-ubyte are missing"));
-  EXPECT_THAT(failure("rm bars/t10k-images*"), HasSubstr("images that go with bars/t10k-labels-idx1-ubyte are missing"));
-  EXPECT_THAT(failure("truncate -s 999 bars/t10k-images*"), HasSubstr("t10k-images-idx3-ubyte: it is cut short"));
+  EXPECT_THAT(failure("rm bars/train-labels*"),
+              HasSubstr("labels that go with bars/train-images-idx3-ubyte are missing"));
+  EXPECT_THAT(failure("rm bars/t10k-images*"),
+              HasSubstr("images that go with bars/t10k-labels-idx1-ubyte are missing"));
+  EXPECT_THAT(failure("truncate -s 999 bars/t10k-images*"),
+              HasSubstr("t10k-images-idx3-ubyte: it is cut short"));
   EXPECT_THAT(failure("cp bars/t10k-labels* bars/train-labels*"), HasSubstr("holds 70 labels"));
   EXPECT_THAT(failure("rm -r bars"), HasSubstr("bars: there is no such"));
   EXPECT_FALSE(std::filesystem::exists(folder / "runs"));
@@ -90,7 +95,8 @@ TEST_F(Mnist, CheckFailsOnAPlantedWrongGradient) {
   ASSERT_EQ(mnist::run(4, arguments), 0);
   for (const DType type : {kFloat32, kFloat64}) {
     kernels::Kernels& table = kernels::table().of[type];
-    const detail::Override planted(table.unary_gradient[kernels::Unary::relu], table.binary[kernels::Binary::Minimum]);
+    const detail::Override planted(table.unary_gradient[kernels::Unary::relu],
+                                   table.binary[kernels::Binary::Minimum]);
     EXPECT_EQ(mnist::run(4, arguments), 1);
   }
 }
@@ -107,7 +113,8 @@ TEST_F(Mnist, CheckFailsOnAnAllZeroReference) {
 
 TEST_F(Mnist, EvalRefusesOtherFilesAndOtherData) {
   mnist("train --data bars --out run --epochs 1");
-  EXPECT_THAT(mnist("eval --data bars --model run/checkpoint.safetensors").err, HasSubstr("not a model that backtape-mnist"));
+  EXPECT_THAT(mnist("eval --data bars --model run/checkpoint.safetensors").err,
+              HasSubstr("not a model that backtape-mnist"));
   data::TensorFile file = data::read_safetensors(folder / "run/model.safetensors");
   file.metadata["hidden"] = "[2000000,2000000]";
   data::write_safetensors(folder / "huge", file);
@@ -122,10 +129,13 @@ TEST_F(Mnist, EvalRefusesOtherFilesAndOtherData) {
 #ifndef BACKTAPE_SANITIZED
 TEST_F(Mnist, LearnsFashionMnistAlikeOnAnyNumberOfThreads) {
   for (const int threads : {1, 2, 5}) {
-    const auto result = mnist(fmt::format("train --dataset fashion-mnist --epochs 3 --threads {0} --out {0} --json", threads)).json();
+    const auto result =
+        mnist(fmt::format("train --dataset fashion-mnist --epochs 3 --threads {0} --out {0} --json", threads))
+            .json();
     EXPECT_GT(result["test_accuracy"], 0.78);
     EXPECT_EQ(result["test_count"], 10000);
-    EXPECT_TRUE(contents_of(folder / fmt::format("{}/model.safetensors", threads)) == contents_of(folder / "1/model.safetensors"));
+    EXPECT_TRUE(contents_of(folder / fmt::format("{}/model.safetensors", threads)) ==
+                contents_of(folder / "1/model.safetensors"));
   }
 }
 

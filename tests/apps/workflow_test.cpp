@@ -12,35 +12,47 @@ TEST_F(Workflow, AKilledOrInterruptedRunResumesToTheSameBytes) {
   const std::string train = "backtape-mnist train --data bars --recipe cnn --epochs 8 --log-every 1 --out ";
   ASSERT_EQ(shell(train + "whole").status, 0);
   // The signal follows a step's line, so it lands anywhere in the next steps or in a checkpoint's writing.
-  const std::string stopping = "rm -f pipe; mkfifo pipe; " + train + "{0} --resume >pipe & exec 3<pipe; grep -q -m1 '^step {1} ' <&3; kill -{2} $!; wait $!";
-  for (const int step : {2, 6, 12, 15, 30}) shell(fmt::format(fmt::runtime(stopping), "killed", step, "KILL"));
+  const std::string stopping =
+      "rm -f pipe; mkfifo pipe; " + train +
+      "{0} --resume >pipe & exec 3<pipe; grep -q -m1 '^step {1} ' <&3; kill -{2} $!; wait $!";
+  for (const int step : {2, 6, 12, 15, 30})
+    shell(fmt::format(fmt::runtime(stopping), "killed", step, "KILL"));
   shell(fmt::format(fmt::runtime(stopping), "interrupted", 3, "INT"));
   EXPECT_TRUE(std::filesystem::exists(folder / "interrupted/checkpoint.safetensors"));
-  EXPECT_THAT(mnist("train --data bars --out interrupted --resume --lr 0.5").err, HasSubstr("began with --lr 0.01"));
+  EXPECT_THAT(mnist("train --data bars --out interrupted --resume --lr 0.5").err,
+              HasSubstr("began with --lr 0.01"));
   EXPECT_EQ(mnist("train --data bars --out interrupted --resume").status, 0);
   EXPECT_EQ(shell(train + "killed --resume").status, 0);
-  EXPECT_EQ(shell("cmp whole/model.safetensors killed/model.safetensors && cmp whole/model.safetensors interrupted/model.safetensors").status, 0);
+  EXPECT_EQ(shell("cmp whole/model.safetensors killed/model.safetensors && cmp whole/model.safetensors "
+                  "interrupted/model.safetensors")
+                .status,
+            0);
   EXPECT_EQ(mnist("check --data bars --model whole/model.safetensors").status, 0);
 }
 
 TEST_F(Workflow, OneBadInputDoesNotLoseTheOthers) {
   mnist("train --data bars --recipe accurate --hidden 16 --out run");
   const auto [pictures, labels] = bars(3, 9);
-  for (int i = 0; i < 3; ++i) folder.write(fmt::format("mine/={}.png", i), data::png_bytes(data::resized(pictures[i], 60, 50).to(kUInt8)));
+  for (int i = 0; i < 3; ++i)
+    folder.write(fmt::format("mine/={}.png", i),
+                 data::png_bytes(data::resized(pictures[i], 60, 50).to(kUInt8)));
   folder.write("mine/blank.png", data::png_bytes(full({9, 9}, 255, kUInt8)));
   folder.write("mine/broken.jpg", "no picture");
-  const Outcome outcome = mnist("predict --model run/model.safetensors mine absent.png --json --csv out.csv --save-seen seen");
+  const Outcome outcome =
+      mnist("predict --model run/model.safetensors mine absent.png --json --csv out.csv --save-seen seen");
   EXPECT_EQ(outcome.status, 1);
   const auto result = nlohmann::json::parse(outcome.out);
   for (int i = 0; i < 3; ++i) EXPECT_EQ(result["predictions"][i]["label"], labels[i].item<int>());
   EXPECT_GT(result["predictions"][0]["probability"], 0.5);
   EXPECT_EQ(result["predictions"][3]["blank"], true);
   EXPECT_EQ(result["errors"].size(), 2);
-  EXPECT_THAT(contents_of(folder / "out.csv"), testing::StartsWith(fmt::format("ImageId,Label\n'=0.png,{}\n", labels[0].item())));
+  EXPECT_THAT(contents_of(folder / "out.csv"),
+              testing::StartsWith(fmt::format("ImageId,Label\n'=0.png,{}\n", labels[0].item())));
   EXPECT_EQ(data::read_picture(folder / "seen/1-=0.seen.png").shape(), Shape(12, 10, 4));
 
   folder.write("list.csv", "id,file\n1,mine/=1.png\n");
-  EXPECT_EQ(mnist("predict --model run/model.safetensors list.csv --json").json()["predictions"][0]["label"], labels[1].item<int>());
+  EXPECT_EQ(mnist("predict --model run/model.safetensors list.csv --json").json()["predictions"][0]["label"],
+            labels[1].item<int>());
   EXPECT_EQ(mnist("predict --model run/model.safetensors list.csv --csv list.csv").status, 2);
 }
 
@@ -50,7 +62,8 @@ void write_flowers(const TempFolder& folder) {
   std::string table = "width,weight,species\n";
   for (int i = 0; i < 150; ++i) {
     const char* const names[] = {"<script>document.title='run'</script>", "=1+1", "iris & co"};
-    table += fmt::format("{},{},{}\n", (i % 3 == 1 ? 0.003 : 0.001) + 0.001 * generator.uniform(), (i % 3 == 2 ? 9000 : 5000) + 2000 * generator.uniform(), names[i % 3]);
+    table += fmt::format("{},{},{}\n", (i % 3 == 1 ? 0.003 : 0.001) + 0.001 * generator.uniform(),
+                         (i % 3 == 2 ? 9000 : 5000) + 2000 * generator.uniform(), names[i % 3]);
   }
   folder.write("flowers.csv", table);
 }
@@ -72,8 +85,11 @@ TEST_F(Workflow, TheReportFitsADesktopAndAPhoneAndKeepsNamesAsText) {
   write_flowers(folder);
   mnist("train --data flowers.csv --out flowers --epochs 2");
   mnist("train --data bars --out pictures --epochs 3");
-  EXPECT_THAT(contents_of(folder / "pictures/history.csv"), testing::ContainsRegex("^epoch,training_loss.*\n3,"));
-  folder.write("frames.html", R"(<iframe src=flowers/report.html width=360></iframe><iframe src=pictures/report.html width=360></iframe>
+  EXPECT_THAT(contents_of(folder / "pictures/history.csv"),
+              testing::ContainsRegex("^epoch,training_loss.*\n3,"));
+  folder.write(
+      "frames.html",
+      R"(<iframe src=flowers/report.html width=360></iframe><iframe src=pictures/report.html width=360></iframe>
     <iframe src=pictures/report.html width=1280></iframe><pre></pre><script>onload = () => {
     for (const {contentDocument: page} of document.querySelectorAll('iframe')) {
       const drawn = page.images.length > 0 && [...page.images].every(image => image.naturalWidth > 0);
@@ -81,10 +97,13 @@ TEST_F(Workflow, TheReportFitsADesktopAndAPhoneAndKeepsNamesAsText) {
         'scripts', page.scripts.length, 'sections', page.querySelectorAll('h2').length, 'lines', page.querySelectorAll('polyline').length,
         'named', page.body.innerText.includes('<script>')].join(' ') + ';');
     }}</script>)");
-  const Outcome browser = shell(fmt::format("chromium --headless --disable-gpu --disable-quic --no-first-run --disable-background-networking "
-                                            "--disable-component-update --disable-sync --allow-file-access-from-files --user-data-dir=profile {} "
-                                            "--dump-dom frames.html", geteuid() == 0 ? "--no-sandbox" : ""));
-  EXPECT_THAT(browser.out, HasSubstr(fmt::format("{0} true;{0} false;{0} false;", "fits true drawn true scripts 0 sections 7 lines 4 named")));
+  const Outcome browser = shell(fmt::format(
+      "chromium --headless --disable-gpu --disable-quic --no-first-run --disable-background-networking "
+      "--disable-component-update --disable-sync --allow-file-access-from-files --user-data-dir=profile {} "
+      "--dump-dom frames.html",
+      geteuid() == 0 ? "--no-sandbox" : ""));
+  EXPECT_THAT(browser.out, HasSubstr(fmt::format("{0} true;{0} false;{0} false;",
+                                                 "fits true drawn true scripts 0 sections 7 lines 4 named")));
 }
 
 TEST_F(Workflow, TheSpiralsAreLearnedAndDrawn) {
@@ -96,7 +115,8 @@ TEST_F(Workflow, TheSpiralsAreLearnedAndDrawn) {
 #endif
 
 TEST_F(Workflow, TheSelfCheckingExamplesPass) {
-  for (const char* example : {"curve_fit", "custom_op", "physics"}) EXPECT_EQ(shell(fmt::format("example-{}", example)).status, 0) << example;
+  for (const char* example : {"curve_fit", "custom_op", "physics"})
+    EXPECT_EQ(shell(fmt::format("example-{}", example)).status, 0) << example;
 }
 
 TEST_F(Workflow, TheTransformerLearnsAText) {

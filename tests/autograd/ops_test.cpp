@@ -10,7 +10,8 @@ namespace backtape::table {
 namespace {
 
 /// Where backtape deliberately accepts or refuses other shapes than PyTorch; docs/from-pytorch.md says why.
-const std::set<std::string> kOtherVerdict = {"masked_fill/broadcast_first", "scatter_add/broadcast_second", "index_by_mask/scalar"};
+const std::set<std::string> kOtherVerdict = {"masked_fill/broadcast_first", "scatter_add/broadcast_second",
+                                             "index_by_mask/scalar"};
 
 /// PyTorch's digest of a case, or nothing if it threw.
 std::optional<Tensor> fixture(const std::string& name) {
@@ -26,7 +27,9 @@ std::optional<Tensor> fixture(const std::string& name) {
   fail("{} has no fixture; run tests/fixtures/make_op_fixtures.py", name);
 }
 
-Tensor probe(const Tensor& values, std::uint64_t seed) { return sum(values.to(kFloat64) * Draw{values.shape(), -2, 2, '%'}.make(seed)); }
+Tensor probe(const Tensor& values, std::uint64_t seed) {
+  return sum(values.to(kFloat64) * Draw{values.shape(), -2, 2, '%'}.make(seed));
+}
 
 /// The result, then the gradient of its probe by each input that requires one.
 Tensors results_of(const Row& row, const Tensors& inputs, bool create_graph = false) {
@@ -34,14 +37,17 @@ Tensors results_of(const Row& row, const Tensors& inputs, bool create_graph = fa
   if (!results[0].requires_grad()) return results;
   Tensors wanted;
   std::ranges::copy_if(inputs, std::back_inserter(wanted), &Tensor::requires_grad);
-  std::ranges::copy(grad(probe(results[0], 100), wanted, {.create_graph = create_graph, .allow_unused = true}), std::back_inserter(results));
+  std::ranges::copy(
+      grad(probe(results[0], 100), wanted, {.create_graph = create_graph, .allow_unused = true}),
+      std::back_inserter(results));
   return results;
 }
 
 Tensor digest(const Tensors& results) {
   std::vector<double> numbers(results[0].shape().begin(), results[0].shape().end());
   numbers.insert(numbers.begin(), static_cast<double>(results[0].dim()));
-  for (const Tensor& result : results) numbers.push_back(probe(result, &result == results.data() ? 100 : 200).item());
+  for (const Tensor& result : results)
+    numbers.push_back(probe(result, &result == results.data() ? 100 : 200).item());
   return tensor(numbers);
 }
 
@@ -50,12 +56,16 @@ Tensor relaid(const Tensor& x, bool with_gaps) {
   Shape reversed;
   for (int64_t axis = x.dim(); axis-- > 0;) reversed.push_back(axis);
   const Tensor turned = x.detach().permute(reversed).contiguous();
-  return (with_gaps ? stack({turned, zeros_like(turned)}, -1).contiguous()[{Ellipsis, 0}] : turned).permute(reversed).detach().requires_grad_(x.requires_grad());
+  return (with_gaps ? stack({turned, zeros_like(turned)}, -1).contiguous()[{Ellipsis, 0}] : turned)
+      .permute(reversed)
+      .detach()
+      .requires_grad_(x.requires_grad());
 }
 
 void expect_alike(const Tensors& found, const Tensors& expected, double tolerance) {
   ASSERT_EQ(found.size(), expected.size());
-  for (size_t i = 0; i < found.size(); ++i) EXPECT_MATCH(found[i], expected[i], tolerance) << "in result " << i;
+  for (size_t i = 0; i < found.size(); ++i)
+    EXPECT_MATCH(found[i], expected[i], tolerance) << "in result " << i;
 }
 
 struct Op : testing::TestWithParam<size_t> {
@@ -70,7 +80,8 @@ TEST_P(Op, AgreesWithPyTorchInEveryShapeLayoutAndType) {
     const Tensors inputs = make_inputs(one.draws, kFloat64);
     const std::optional<Tensor> expected = fixture(name);
     if (expected.has_value() == kOtherVerdict.contains(name)) {
-      EXPECT_THAT(error_of([&] { row.run(inputs); }), testing::ContainsRegex(R"(^[a-z_+*/=0-9-]+: .*(\[|index|label).*called at .*rows.cpp)"));
+      EXPECT_THAT(error_of([&] { row.run(inputs); }),
+                  testing::ContainsRegex(R"(^[a-z_+*/=0-9-]+: .*(\[|index|label).*called at .*rows.cpp)"));
       continue;
     }
     Tensors results;
@@ -85,7 +96,9 @@ TEST_P(Op, AgreesWithPyTorchInEveryShapeLayoutAndType) {
 
     Tensors singles = make_inputs(one.draws, kFloat32);
     Tensors doubles;
-    for (const Tensor& x : singles) doubles.push_back(is_floating(x.dtype()) ? x.detach().to(kFloat64).requires_grad_(x.requires_grad()) : x);
+    for (const Tensor& x : singles)
+      doubles.push_back(is_floating(x.dtype()) ? x.detach().to(kFloat64).requires_grad_(x.requires_grad())
+                                               : x);
     expect_alike(results_of(row, singles), results_of(row, doubles), one.name == "large" ? 1e-3 : 5e-5);
   }
 }
@@ -95,7 +108,8 @@ TEST_P(Op, IgnoresTheThreadCount) {
   const Threads one(1);
   const Tensors alone = results_of(row, inputs);
   const Threads three(3);
-  for (size_t i = 0; const Tensor& result : results_of(row, inputs)) EXPECT_TRUE(identical(result, alone[i++]));
+  for (size_t i = 0; const Tensor& result : results_of(row, inputs))
+    EXPECT_TRUE(identical(result, alone[i++]));
 }
 
 TEST_P(Op, HasRightDerivativesForEachSubsetOfItsInputs) {
@@ -130,7 +144,8 @@ TEST_P(Op, TakesOneTensorInSeveralPlaces) {
   expect_alike(sharing(x, false), sharing(x, true), 1e-12);
 }
 
-INSTANTIATE_TEST_SUITE_P(, Op, testing::Range(size_t{0}, rows().size()), [](const auto& index) { return rows()[index.param].name; });
+INSTANTIATE_TEST_SUITE_P(, Op, testing::Range(size_t{0}, rows().size()),
+                         [](const auto& index) { return rows()[index.param].name; });
 
 TEST(Ops, RandomExpressionsMatchFiniteDifferences) {
   using Binary = Tensor (*)(const Tensor&, const Tensor&);
@@ -141,7 +156,9 @@ TEST(Ops, RandomExpressionsMatchFiniteDifferences) {
       [](const Tensor& a, const Tensor& b) { return sin(a) - mean(b, 0); },
       [](const Tensor& a, const Tensor& b) { return matmul(softmax(matmul(a, b.mT()), 0), b); },
       [](const Tensor& a, const Tensor& b) { return cat({a[Slice(1)], silu(b[Slice(0, 1)])}); },
-      [](const Tensor& a, const Tensor& b) { return a.mT().reshape(a.shape()) * sigmoid(logsumexp(b, 1, true)); },
+      [](const Tensor& a, const Tensor& b) {
+        return a.mT().reshape(a.shape()) * sigmoid(logsumexp(b, 1, true));
+      },
       [](const Tensor& a, const Tensor& b) { return where(arange(3) == 1, flip(a, {0}), cumsum(b, 1) / 2); },
       [](const Tensor& a, const Tensor& b) {
         Tensor copy = a.clone();
@@ -154,7 +171,8 @@ TEST(Ops, RandomExpressionsMatchFiniteDifferences) {
       Tensors values = {x, y.expand(x.shape())};
       for (int step = 0; step < 8; ++step) {
         const Tensor& other = values[generator.below(std::ssize(values))];
-        values.push_back(kSteps[generator.below(std::size(kSteps))](values[values.size() - 1 - generator.below(2)], other));
+        values.push_back(kSteps[generator.below(std::size(kSteps))](
+            values[values.size() - 1 - generator.below(2)], other));
       }
       return values.back();
     };

@@ -13,13 +13,16 @@ Tensor product_by_eigen(const Tensor& a, const Tensor& b) {
   const std::vector<double> right = b.to_vector<double>();
   const Tensor result = zeros({a.size(0), b.size(1)}, kFloat64);
   Eigen::Map<Matrix>(result.mutable_span<double>().data(), a.size(0), b.size(1)) =
-      Eigen::Map<const Matrix>(left.data(), a.size(0), a.size(1)) * Eigen::Map<const Matrix>(right.data(), b.size(0), b.size(1));
+      Eigen::Map<const Matrix>(left.data(), a.size(0), a.size(1)) *
+      Eigen::Map<const Matrix>(right.data(), b.size(0), b.size(1));
   return result;
 }
 
 /// Row-major, column-major, or with gaps along both axes.
 Tensor random_matrix(int64_t rows, int64_t columns, DType type, double density, Generator& generator) {
-  const auto draw = [&](const Shape& shape) { return randn(shape, type, generator) * (rand(shape, generator) < density); };
+  const auto draw = [&](const Shape& shape) {
+    return randn(shape, type, generator) * (rand(shape, generator) < density);
+  };
   const int64_t layout = generator.below(5);
   if (layout == 0) return draw({rows, columns + 3, 2})[{Slice(), Slice(3), 1}];
   return layout <= 2 ? draw({rows, columns}) : draw({columns, rows}).mT();
@@ -28,7 +31,9 @@ Tensor random_matrix(int64_t rows, int64_t columns, DType type, double density, 
 TEST(Product, MatchesEigenAndIgnoresTheThreadCount) {
   Generator generator(7);
   for (int trial = 0; trial < 160; ++trial) {
-    const auto size = [&](int64_t axis) { return 1 + generator.below(trial % 3 == axis ? 700 : trial % 4 == 0 ? 9 : 75); };
+    const auto size = [&](int64_t axis) {
+      return 1 + generator.below(trial % 3 == axis ? 700 : trial % 4 == 0 ? 9 : 75);
+    };
     const Shape sizes = {size(0), size(1), size(2)};
     const DType type = trial % 5 == 0 ? kFloat64 : kFloat32;
     const Tensor a = random_matrix(sizes[0], sizes[2], type, trial % 2 == 0 ? 1 : 0.15, generator);

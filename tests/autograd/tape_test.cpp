@@ -104,7 +104,9 @@ TEST(Tape, RulesRunOnlyForInputsThatNeedThem) {
   const Tensor b = leaf(1.0);
   int calls = 0;
   const auto counted = [&](const Tensor& upstream) { return ++calls, upstream; };
-  const auto op = [&](const Tensor& x, const Tensor& y) { return record("op", tensor(0.0), wrt(x, counted), wrt(y, counted)); };
+  const auto op = [&](const Tensor& x, const Tensor& y) {
+    return record("op", tensor(0.0), wrt(x, counted), wrt(y, counted));
+  };
   op(a, b.detach()).backward();
   EXPECT_EQ(calls, 1);
   grad(op(a, b), b);
@@ -148,10 +150,13 @@ TEST(Tape, HooksReplaceGradientsUntilRemoved) {
 TEST(Tape, BackwardIsReentrant) {
   const Tensor x = leaf(3.0);
   const Tensor other = leaf(4.0);
-  record("op", tensor(0.0), wrt(x, [&](const Tensor& upstream) {
-           const GradModeGuard recording(true);
-           return upstream * grad(other * other, other);
-         })).backward();
+  record("op", tensor(0.0),
+         wrt(x,
+             [&](const Tensor& upstream) {
+               const GradModeGuard recording(true);
+               return upstream * grad(other * other, other);
+             }))
+      .backward();
   EXPECT_EQ(x.grad().item(), 8);
 }
 

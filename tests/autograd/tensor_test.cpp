@@ -95,7 +95,8 @@ TEST(Random, HasTheRightDistributions) {
   }
   EXPECT_NEAR(mean(bernoulli(full(many, 0.2))).item(), 0.2, 0.005);
   EXPECT_MATCH(mean(one_hot(randint(0, 4, many)), 0), full({4}, 0.25), 0.01);
-  EXPECT_MATCH(mean(one_hot(multinomial(tensor({1.0, 0.0, 3.0}), 100000, true)), 0), tensor({0.25, 0.0, 0.75}), 0.01);
+  EXPECT_MATCH(mean(one_hot(multinomial(tensor({1.0, 0.0, 3.0}), 100000, true)), 0),
+               tensor({0.25, 0.0, 0.75}), 0.01);
   EXPECT_MATCH(sort(multinomial(tensor({1.0, 0.0, 3.0}), 2)).values, tensor({0, 2}));
   EXPECT_MATCH(sort(randperm(50)).values, arange(50));
   EXPECT_EQ(randn_like(zeros({2, 3}, kFloat64)).dtype(), kFloat64);
@@ -106,7 +107,8 @@ TEST(Random, HasTheRightDistributions) {
 #ifdef __x86_64__
 TEST(Kernels, UseTheWidestVectorsThatTheProcessorHas) {
   if (!__builtin_cpu_supports("avx2")) GTEST_SKIP() << "this processor has no AVX2";
-  EXPECT_THAT(kernels::table().instruction_set, testing::StartsWith(__builtin_cpu_supports("avx512vl") ? "AVX3" : "AVX2"));
+  EXPECT_THAT(kernels::table().instruction_set,
+              testing::StartsWith(__builtin_cpu_supports("avx512vl") ? "AVX-512" : "AVX2"));
 }
 #endif
 

@@ -27,14 +27,16 @@ TEST(Functional, SecondDerivatives) {
   const Tensor x = tensor({1.0, 2.0});
   EXPECT_MATCH(hessian(cubes, x), tensor({{6, 0}, {0, 12}}));
   EXPECT_MATCH(hvp(cubes, x, tensor({1.0, 10.0})).derivative, tensor({6, 120}));
-  const auto blocks = hessian([](const Tensor& a, const Tensor& b) { return sum(a * a) * b; }, {x, tensor(5.0)});
+  const auto blocks =
+      hessian([](const Tensor& a, const Tensor& b) { return sum(a * a) * b; }, {x, tensor(5.0)});
   EXPECT_MATCH(blocks[0][1], 2 * x);
   EXPECT_MATCH(blocks[1][1], tensor(0));
 }
 
 TEST(Functional, OneTensorGivenTwiceHasTwoPartialDerivatives) {
   const Tensor x = leaf(3.0);
-  const Tensors partials = value_and_grad([](const Tensor& a, const Tensor& b) { return a * a * b; }, {x, x}).derivative;
+  const Tensors partials =
+      value_and_grad([](const Tensor& a, const Tensor& b) { return a * a * b; }, {x, x}).derivative;
   EXPECT_MATCH(stack(partials), tensor({18, 9}));
 }
 
@@ -48,7 +50,8 @@ TEST(Functional, ResultsStayDifferentiableByWhatTheFunctionCaptures) {
 
 TEST(Gradcheck, NamesTheInputTheWorstElementAndBothValues) {
   const auto wrong = [](const Tensor& a, const Tensor& b) {
-    return a + record("double", 2 * b.detach(), wrt(b, [](const Tensor& grad) { return grad * tensor({2.0, 2.0, 5.0}); }));
+    return a + record("double", 2 * b.detach(),
+                      wrt(b, [](const Tensor& grad) { return grad * tensor({2.0, 2.0, 5.0}); }));
   };
   const GradcheckReport report = gradcheck(wrong, {leaf(1.0), leaf({1.0, 2.0, 3.0})});
   EXPECT_FALSE(report);
@@ -89,7 +92,9 @@ TEST(Checkpoint, SavesMemoryAndKeepsGradientsWithRandomDrawsInside) {
 
 TEST(Checkpoint, NestsAndHasSecondDerivatives) {
   const auto inner = [](const Tensor& x) { return tanh(x * x); };
-  const auto outer = [&](const Tensor& x) { return checkpoint([&](const Tensor& y) { return exp(checkpoint(inner, sin(y))) * y; }, x); };
+  const auto outer = [&](const Tensor& x) {
+    return checkpoint([&](const Tensor& y) { return exp(checkpoint(inner, sin(y))) * y; }, x);
+  };
   EXPECT_TRUE(gradcheck(outer, {leaf({0.3, 0.8})}));
   EXPECT_TRUE(gradgradcheck(outer, {leaf({0.3, 0.8})}));
 }
@@ -104,10 +109,12 @@ TEST(Anomaly, NamesTheOpAndItsLineForwardAndBackward) {
   const Tensor x = leaf({1.0, 0.0});
   EXPECT_TRUE(any(isinf(log(x))).item<bool>());
   const AnomalyGuard guard;
-  EXPECT_THAT(error_of([&] { exp(log(x)); }), testing::ContainsRegex(R"(^log: there is -infinity at element \[1\].*tools_test.cpp)"));
+  EXPECT_THAT(error_of([&] { exp(log(x)); }),
+              testing::ContainsRegex(R"(^log: there is -infinity at element \[1\].*tools_test.cpp)"));
   const Tensor root = sqrt(x);
   const std::string line = fmt::format("tools_test.cpp:{}", __LINE__ - 1);
-  EXPECT_THAT(error_of([&] { sum(2 * root).backward(); }), testing::AllOf(HasSubstr("backward of sqrt"), HasSubstr(line)));
+  EXPECT_THAT(error_of([&] { sum(2 * root).backward(); }),
+              testing::AllOf(HasSubstr("backward of sqrt"), HasSubstr(line)));
 }
 
 TEST(Anomaly, CanAllowInfinity) {
@@ -119,7 +126,8 @@ TEST(Anomaly, CanAllowInfinity) {
 TEST(TapeViews, ListOpsInOrderAndEscapeTheirNames) {
   const Tensor x = leaf({1.0, 2.0});
   const Tensor y = sum(record("say \"hi\"", ones({2}), wrt(x * 2, [](const Tensor& grad) { return grad; })));
-  EXPECT_THAT(tape_table(y), testing::ContainsRegex(R"(0 +leaf.*1 +mul +0 - +float32 \[2\] +[^ ]*tools_test.cpp:.*3 +sum +2 )"));
+  EXPECT_THAT(tape_table(y), testing::ContainsRegex(
+                                 R"(0 +leaf.*1 +mul +0 - +float32 \[2\] +[^ ]*tools_test.cpp:.*3 +sum +2 )"));
   EXPECT_THAT(tape_graphviz(y), testing::AllOf(HasSubstr(R"(say \"hi\")"), HasSubstr("2 -> 3;")));
 }
 

@@ -20,7 +20,8 @@ struct CsvStyle {
 
 std::string csv_of(const Batch& set, const CsvStyle& style) {
   std::string text = style.before;
-  const auto add_row = [&](const std::string& index, const std::string& label, const std::vector<std::string>& cells) {
+  const auto add_row = [&](const std::string& index, const std::string& label,
+                           const std::vector<std::string>& cells) {
     text += (style.index ? index + style.separator : "") + (style.label_last ? "" : label + style.separator);
     for (const std::string& cell : cells) text += cell + (&cell == &cells.back() ? "" : style.separator);
     text += (style.label_last ? style.separator + label : "") + style.line_end;
@@ -37,7 +38,8 @@ std::string csv_of(const Batch& set, const CsvStyle& style) {
 
 struct Forms : testing::Test {
   /// `write(folder's name, "train" or "test", set)` stores one of the two sets.
-  void expect_same(const std::function<void(const std::string&, const std::string&, const Batch&)>& write, const std::string& inner = "") {
+  void expect_same(const std::function<void(const std::string&, const std::string&, const Batch&)>& write,
+                   const std::string& inner = "") {
     const std::string name = std::to_string(++forms);
     std::filesystem::create_directory(folder / name);
     write(name + "/", "train", train);
@@ -49,14 +51,19 @@ struct Forms : testing::Test {
     }
   }
   /// The patterns hold {0} for the set's name.
-  void expect_same_idx(const std::string& images, const std::string& labels, std::uint8_t code = 0x08, const std::string& inner = "") {
-    expect_same([&](const std::string& root, const std::string& set_name, const Batch& set) {
-      folder.write(root + fmt::format(fmt::runtime(images), set_name), gzipped(idx_bytes(set.x, code)));
-      folder.write(root + fmt::format(fmt::runtime(labels), set_name), idx_bytes(set.y, code));
-    }, inner);
+  void expect_same_idx(const std::string& images, const std::string& labels, std::uint8_t code = 0x08,
+                       const std::string& inner = "") {
+    expect_same(
+        [&](const std::string& root, const std::string& set_name, const Batch& set) {
+          folder.write(root + fmt::format(fmt::runtime(images), set_name), gzipped(idx_bytes(set.x, code)));
+          folder.write(root + fmt::format(fmt::runtime(labels), set_name), idx_bytes(set.y, code));
+        },
+        inner);
   }
   void expect_same_csv(const CsvStyle& style) {
-    expect_same([&](const std::string& root, const std::string& name, const Batch& set) { folder.write(root + "mnist_" + name + ".csv", csv_of(set, style)); });
+    expect_same([&](const std::string& root, const std::string& name, const Batch& set) {
+      folder.write(root + "mnist_" + name + ".csv", csv_of(set, style));
+    });
   }
 
   TempFolder folder;
@@ -66,17 +73,20 @@ struct Forms : testing::Test {
 };
 
 TEST_F(Forms, Idx) {
-  for (const int code : {0x08, 0x0B, 0x0C, 0x0D, 0x0E}) expect_same_idx("{}-images-idx3-ubyte", "{}-labels-idx1-ubyte.gz", code);
+  for (const int code : {0x08, 0x0B, 0x0C, 0x0D, 0x0E})
+    expect_same_idx("{}-images-idx3-ubyte", "{}-labels-idx1-ubyte.gz", code);
   expect_same_idx("{}-IMAGES.IDX3-UBYTE", "{}-Labels.idx1-ubyte");
   expect_same_idx("MNIST/raw/{}-images-idx3-ubyte.gz", "MNIST/raw/{}-labels-idx1-ubyte");
-  expect_same_idx("{0}-images-idx3-ubyte/{0}-images.idx3-ubyte", "{0}-labels-idx1-ubyte/{0}-labels-idx1-ubyte");
+  expect_same_idx("{0}-images-idx3-ubyte/{0}-images.idx3-ubyte",
+                  "{0}-labels-idx1-ubyte/{0}-labels-idx1-ubyte");
   expect_same_idx("{}-images-idx3-ubyte", "{}-labels-idx1-ubyte", 0x08, "/train-images-idx3-ubyte");
 }
 
 TEST_F(Forms, QmnistAndEmnist) {
   expect_same([&](const std::string& root, const std::string& name, const Batch& set) {
     folder.write(root + "qmnist-" + name + "-images-idx3-ubyte", idx_bytes(set.x));
-    folder.write(root + "qmnist-" + name + "-labels-idx2-int", idx_bytes(cat({set.y.unsqueeze(1), randint(0, 9999, {set.y.numel(), 7})}, 1), 0x0C));
+    folder.write(root + "qmnist-" + name + "-labels-idx2-int",
+                 idx_bytes(cat({set.y.unsqueeze(1), randint(0, 9999, {set.y.numel(), 7})}, 1), 0x0C));
   });
   expect_same([&](const std::string& root, const std::string& name, const Batch& set) {
     folder.write(root + "emnist-letters-" + name + "-images-idx3-ubyte", idx_bytes(set.x.mT()));
@@ -91,13 +101,31 @@ TEST_F(Forms, QmnistAndEmnist) {
 TEST_F(Forms, Tables) {
   for (const bool header : {true, false}) {
     expect_same_csv({.header = header});
-    expect_same_csv({.separator = "\t", .line_end = "\r\n\r\n", .before = "\xEF\xBB\xBF", .header = header, .label_last = true});
-    expect_same_csv({.separator = ", ", .line_end = ",,\r", .before = "Digits, exported 2027-01-02\n,,,\n", .header = header, .index = true});
-    expect_same_csv({.separator = " ", .header = header, .pixel = [](int64_t value) { return fmt::format("{:.18e}", 1.0 * value); }});
-    expect_same_csv({.header = header, .pixel = [](int64_t value) { return fmt::format("\"{}\"", value); },
-                     .label = [](int64_t value) { return std::array<std::string, 3>{"ant", "\"bee, \"\"busy\"\"\"", "cat"}[value]; }});
-    expect_same_csv({.separator = ";", .header = header, .pixel = [](int64_t value) { return fmt::format("{},{:04}", value / 255, value % 255 * 10000 / 255); },
-                     .label = [](int64_t value) { return fmt::format("{},0", value); }});
+    expect_same_csv({.separator = "\t",
+                     .line_end = "\r\n\r\n",
+                     .before = "\xEF\xBB\xBF",
+                     .header = header,
+                     .label_last = true});
+    expect_same_csv({.separator = ", ",
+                     .line_end = ",,\r",
+                     .before = "Digits, exported 2027-01-02\n,,,\n",
+                     .header = header,
+                     .index = true});
+    expect_same_csv({.separator = " ", .header = header, .pixel = [](int64_t value) {
+                       return fmt::format("{:.18e}", 1.0 * value);
+                     }});
+    expect_same_csv({.header = header,
+                     .pixel = [](int64_t value) { return fmt::format("\"{}\"", value); },
+                     .label =
+                         [](int64_t value) {
+                           return std::array<std::string, 3>{"ant", "\"bee, \"\"busy\"\"\"", "cat"}[value];
+                         }});
+    expect_same_csv(
+        {.separator = ";",
+         .header = header,
+         .pixel =
+             [](int64_t value) { return fmt::format("{},{:04}", value / 255, value % 255 * 10000 / 255); },
+         .label = [](int64_t value) { return fmt::format("{},0", value); }});
   }
   expect_same([&](const std::string& root, const std::string& name, const Batch& set) {
     std::string wide = "\xFF\xFE";
@@ -126,15 +154,21 @@ TEST_F(Forms, NumPyArrays) {
     write_npz(folder / root + "kmnist-" + name + "-labels.npz", {{"arr_0", set.y}});
   });
   for (const char* inner : {"", "/mnist.npz"}) {
-    expect_same([&](const std::string& root, const std::string& /*name*/, const Batch& /*set*/) {
-      write_npz(folder / root + "mnist.npz", {{"x_train", train.x}, {"y_train", train.y.to(kUInt8)}, {"x_test", test.x}, {"y_test", test.y}});
-    }, inner);
+    expect_same(
+        [&](const std::string& root, const std::string& /*name*/, const Batch& /*set*/) {
+          write_npz(folder / root + "mnist.npz", {{"x_train", train.x},
+                                                  {"y_train", train.y.to(kUInt8)},
+                                                  {"x_test", test.x},
+                                                  {"y_test", test.y}});
+        },
+        inner);
   }
 }
 
 TEST_F(Forms, FoldersOfPictures) {
   expect_same([&](const std::string& root, const std::string& name, const Batch& set) {
-    for (int64_t i = 0; i < set.y.numel(); ++i) folder.write(fmt::format("{}{}ing/{}/{}.PNG", root, name, set.y[i].item(), i), png_bytes(set.x[i]));
+    for (int64_t i = 0; i < set.y.numel(); ++i)
+      folder.write(fmt::format("{}{}ing/{}/{}.PNG", root, name, set.y[i].item(), i), png_bytes(set.x[i]));
     folder.write(root + name + "ing/0/.DS_Store", "litter");
   });
   EXPECT_EQ(read_dataset(folder / "1/testing").train.size(), 12);
@@ -143,11 +177,14 @@ TEST_F(Forms, FoldersOfPictures) {
 }
 
 TEST(Table, FindsTheLabelOrAsks) {
-  EXPECT_THAT(parse_table("5.1,3.5,setosa\n6.3,2.9,virginica\n").labels.classes, testing::ElementsAre("setosa", "virginica"));
+  EXPECT_THAT(parse_table("5.1,3.5,setosa\n6.3,2.9,virginica\n").labels.classes,
+              testing::ElementsAre("setosa", "virginica"));
   EXPECT_MATCH(parse_table("0.5,1,10\n0.7,2,9\n").labels.indices, tensor({1, 0}));
   EXPECT_MATCH(parse_table("a;Class;b\n1,5;x;TRUE\n2;y;false\n").inputs, tensor({{1.5, 1.0}, {2.0, 0.0}}));
-  EXPECT_MATCH(parse_table(",0,1,2\n0,0.5,0.25,1\n1,0.75,0.5,0\n").inputs, tensor({{0.5, 0.25}, {0.75, 0.5}}));
-  EXPECT_MATCH(parse_table("\"a\",\"b\",\"kind\"\n\"1\",5,6,\"x\"\n\"2\",7,8,\"y\"\n").inputs, tensor({{5, 6}, {7, 8}}));
+  EXPECT_MATCH(parse_table(",0,1,2\n0,0.5,0.25,1\n1,0.75,0.5,0\n").inputs,
+               tensor({{0.5, 0.25}, {0.75, 0.5}}));
+  EXPECT_MATCH(parse_table("\"a\",\"b\",\"kind\"\n\"1\",5,6,\"x\"\n\"2\",7,8,\"y\"\n").inputs,
+               tensor({{5, 6}, {7, 8}}));
   EXPECT_ERROR(parse_table("1,2,3\n4,5,6\n"), "both the first and the last column");
   EXPECT_MATCH(parse_table("1,2,3\n4,5,6\n", "LAST").inputs, tensor({{1, 2}, {4, 5}}));
   EXPECT_ERROR(parse_table("a,b\n1,2\n", "c"), "no column named \"c\"");

@@ -8,18 +8,22 @@ namespace {
 TEST(Idx, ReadsEveryElementTypePlainOrGzipped) {
   const TempFolder folder;
   const Tensor values = tensor({{0, 1, 100}, {-3, -128, 7}});
-  for (const auto& [code, type] : {std::pair(0x09, kInt64), {0x0B, kInt64}, {0x0C, kInt64}, {0x0D, kFloat32}, {0x0E, kFloat64}}) {
+  for (const auto& [code, type] :
+       {std::pair(0x09, kInt64), {0x0B, kInt64}, {0x0C, kInt64}, {0x0D, kFloat32}, {0x0E, kFloat64}}) {
     EXPECT_TRUE(identical(read_idx(folder.write("a.gz", idx_bytes(values, code))), values.to(type)));
   }
   const std::string bytes = idx_bytes(abs(values));
   EXPECT_TRUE(identical(read_idx(folder.write("a", gzipped(bytes))), abs(values).to(kUInt8)));
-  EXPECT_MATCH(read_idx(folder.write("a", gzipped(bytes.substr(0, 15)) + gzipped(bytes.substr(15)))), abs(values));
+  EXPECT_MATCH(read_idx(folder.write("a", gzipped(bytes.substr(0, 15)) + gzipped(bytes.substr(15)))),
+               abs(values));
 }
 
 TEST(Idx, ErrorsNameTheFileAndTheCause) {
   const TempFolder folder;
   const std::string good = idx_bytes(zeros({40, 30}));
-  const auto reading = [&](const std::string& bytes) { return error_of([&] { read_idx(folder.write("digits", bytes)); }); };
+  const auto reading = [&](const std::string& bytes) {
+    return error_of([&] { read_idx(folder.write("digits", bytes)); });
+  };
   EXPECT_THAT(reading(good.substr(0, 100)), HasSubstr("digits: it is cut short"));
   EXPECT_THAT(reading(good.substr(0, 7)), HasSubstr("inside its header"));
   EXPECT_THAT(reading(good + "x"), HasSubstr("too long"));
@@ -37,8 +41,12 @@ std::string safetensors_bytes(const std::string& header, const std::string& body
 
 TEST(Safetensors, KeepsEveryTypeAndLayout) {
   const TempFolder folder;
-  const NamedTensors tensors = {{"bool", tensor({true, false, true})}, {"bytes", full({1}, 200, kUInt8)}, {"empty", zeros({0, 3})},
-                                {"scalar", tensor(-5)}, {"transposed", randn({2, 3}).mT()}, {"wide", randn({2}, kFloat64)}};
+  const NamedTensors tensors = {{"bool", tensor({true, false, true})},
+                                {"bytes", full({1}, 200, kUInt8)},
+                                {"empty", zeros({0, 3})},
+                                {"scalar", tensor(-5)},
+                                {"transposed", randn({2, 3}).mT()},
+                                {"wide", randn({2}, kFloat64)}};
   write_safetensors(folder / "a", {tensors, {{"key", "\"value\"\n"}}});
   const TensorFile file = read_safetensors(folder / "a");
   EXPECT_TRUE(identical(file.tensors, tensors));
@@ -48,8 +56,10 @@ TEST(Safetensors, KeepsEveryTypeAndLayout) {
 TEST(Safetensors, WidensHalfPrecision) {
   using namespace std::string_literals;
   const TempFolder folder;
-  const std::string header = R"({"h":{"dtype":"F16","shape":[4],"data_offsets":[0,8]},"b":{"dtype":"BF16","shape":[],"data_offsets":[8,10]}})";
-  const auto file = read_safetensors(folder.write("a", safetensors_bytes(header, "\x00\xC1\x01\x00\x00\x7C\xFF\x7B\xC0\x3F"s)));
+  const std::string header =
+      R"({"h":{"dtype":"F16","shape":[4],"data_offsets":[0,8]},"b":{"dtype":"BF16","shape":[],"data_offsets":[8,10]}})";
+  const auto file = read_safetensors(
+      folder.write("a", safetensors_bytes(header, "\x00\xC1\x01\x00\x00\x7C\xFF\x7B\xC0\x3F"s)));
   EXPECT_TRUE(identical(file.tensors.at("h"), tensor({-2.5, 0x1p-24, INFINITY, 65504.0})));
   EXPECT_EQ(file.tensors.at("b").item(), 1.5);
 }
@@ -57,7 +67,8 @@ TEST(Safetensors, WidensHalfPrecision) {
 TEST(Safetensors, RefusesDamagedFiles) {
   const TempFolder folder;
   const auto reading = [&](const std::string& header, size_t body) {
-    return error_of([&] { read_safetensors(folder.write("a", safetensors_bytes(header, std::string(body, 0)))); });
+    return error_of(
+        [&] { read_safetensors(folder.write("a", safetensors_bytes(header, std::string(body, 0)))); });
   };
   const auto one = [](const char* type, const char* shape, const char* range) {
     return fmt::format(R"({{"w":{{"dtype":"{}","shape":{},"data_offsets":{}}}}})", type, shape, range);
@@ -71,7 +82,8 @@ TEST(Safetensors, RefusesDamagedFiles) {
   EXPECT_THAT(reading(R"({"w":)", 0), HasSubstr("not JSON"));
   EXPECT_THAT(reading(R"({"w":)" + std::string(100000, '['), 0), HasSubstr("nested too deeply"));
   EXPECT_THAT(reading(R"({"__metadata__":{"a":1}})", 0), HasSubstr("not as the format requires"));
-  EXPECT_ERROR(read_safetensors(folder.write("a", "\xff\xff\xff\xff\xff\xff\xff\x7f{}")), "the limit is 100000000");
+  EXPECT_ERROR(read_safetensors(folder.write("a", "\xff\xff\xff\xff\xff\xff\xff\x7f{}")),
+               "the limit is 100000000");
   EXPECT_ERROR(read_safetensors(folder.write("a", "PK\3\4 a zip of pickles")), "torch.save");
 }
 

@@ -13,21 +13,27 @@ Tensor letter(int64_t height, int64_t width, int64_t top, int64_t left, int64_t 
   return ink;
 }
 
-Tensor painted(const Tensor& ink, const Literal& pen, const Literal& paper) { return ink * tensor(pen) + (1 - ink) * tensor(paper); }
+Tensor painted(const Tensor& ink, const Literal& pen, const Literal& paper) {
+  return ink * tensor(pen) + (1 - ink) * tensor(paper);
+}
 
 std::string jpeg_bytes(const Tensor& rgb, char orientation) {
   const std::unique_ptr<void, int (*)(tjhandle)> encoder(tjInitCompress(), tjDestroy);
   unsigned char* bytes = nullptr;
   unsigned long size = 0;
-  tjCompress2(encoder.get(), rgb.to(kUInt8).contiguous().span<std::uint8_t>().data(), static_cast<int>(rgb.size(1)), 0, static_cast<int>(rgb.size(0)),
-              TJPF_RGB, &bytes, &size, TJSAMP_420, 85, 0);
+  tjCompress2(encoder.get(), rgb.to(kUInt8).contiguous().span<std::uint8_t>().data(),
+              static_cast<int>(rgb.size(1)), 0, static_cast<int>(rgb.size(0)), TJPF_RGB, &bytes, &size,
+              TJSAMP_420, 85, 0);
   std::string jpeg(bytes, bytes + size);
   tjFree(bytes);
-  return jpeg.insert(2, {-1, -31, 0, 34, 'E', 'x', 'i', 'f', 0, 0, 'M', 'M', 0, 42, 0, 0, 0, 8, 0, 1, 1, 18, 0, 3, 0, 0, 0, 1, 0, orientation, 0, 0, 0, 0, 0, 0});
+  return jpeg.insert(2, {-1, -31, 0, 34, 'E', 'x', 'i', 'f', 0, 0, 'M', 'M',         0, 42, 0, 0, 0, 8,
+                         0,  1,   1, 18, 0,   3,   0,   0,   0, 1, 0,   orientation, 0, 0,  0, 0, 0, 0});
 }
 
 void expect_the_letter(const Tensor& picture) {
-  static const Tensor expected = prepare_digit(painted(letter(100, 100, 10, 20, 80), {255, 255, 255, 255}, {0, 0, 0, 255}).to(kUInt8)).to(kFloat32);
+  static const Tensor expected =
+      prepare_digit(painted(letter(100, 100, 10, 20, 80), {255, 255, 255, 255}, {0, 0, 0, 255}).to(kUInt8))
+          .to(kFloat32);
   const Tensor seen = prepare_digit(picture.to(kUInt8));
   ASSERT_TRUE(seen.defined());
   EXPECT_GT((sum(seen * expected) / norm(seen.to(kFloat32)) / norm(expected)).item(), 0.9);
@@ -43,7 +49,8 @@ TEST(Handwriting, IsTheSameInAnyColourPlaceAndLight) {
   expect_the_letter(painted(ink, {230, 230, 230, 255}, {30, 80, 50, 255}));
   expect_the_letter(painted(ink, {0, 0, 0, 255}, {0, 0, 0, 0}));
   const Tensor photo = painted(ink, {60, 60, 60, 255}, {240, 240, 240, 255});
-  const Tensor light = linspace(0.4, 1, 700).unsqueeze(1) * where(arange(300) < 210, 1.0, 0.6).reshape({-1, 1, 1});
+  const Tensor light =
+      linspace(0.4, 1, 700).unsqueeze(1) * where(arange(300) < 210, 1.0, 0.6).reshape({-1, 1, 1});
   photo[{Ellipsis, Slice(0, 3)}] *= light + 0.05 * rand({300, 700, 3});
   photo[{Slice(100, 104), Slice(50, 54), Slice(0, 3)}] = 0;  // a speck
   expect_the_letter(photo);
@@ -52,7 +59,8 @@ TEST(Handwriting, IsTheSameInAnyColourPlaceAndLight) {
 TEST(Handwriting, IsTurnedAsItsExifTagSays) {
   const Tensor upright = painted(letter(120, 90, 20, 20, 80), {0, 0, 0}, {255, 255, 255});
   const Tensor turned = upright.transpose(0, 1);
-  const Tensor stored[] = {upright, flip(upright, {1}), flip(upright, {0, 1}), flip(upright, {0}), turned, flip(turned, {0}), flip(turned, {0, 1}), flip(turned, {1})};
+  const Tensor stored[] = {upright, flip(upright, {1}), flip(upright, {0, 1}), flip(upright, {0}),
+                           turned,  flip(turned, {0}),  flip(turned, {0, 1}),  flip(turned, {1})};
   for (char tag = 1; tag <= 8; ++tag) expect_the_letter(parse_picture(jpeg_bytes(stored[tag - 1], tag)));
 }
 

@@ -2,6 +2,7 @@
 
 #include <backtape/data/csv.h>
 #include <backtape/data/files.h>
+
 #include <zlib.h>
 
 #include "tests/support/support.h"
@@ -10,21 +11,26 @@ namespace backtape::data {
 namespace {
 
 std::string npy_bytes(const std::string& header, const std::string& body, char version = 1) {
-  return std::string("\x93NUMPY") + std::string{version, 0, static_cast<char>(header.size()), 0} + std::string(version == 1 ? 0 : 2, 0) + header + body;
+  return std::string("\x93NUMPY") + std::string{version, 0, static_cast<char>(header.size()), 0} +
+         std::string(version == 1 ? 0 : 2, 0) + header + body;
 }
 
 TEST(Npy, ReadsAnyVersionKeyOrderByteOrderAndMemoryOrder) {
   const TempFolder folder;
   const std::string body = {0, 1, 0, 2, 0, 3, 0, 4, 0, 5, -1, -1};
   for (const char version : {1, 2, 3}) {
-    const std::string file = npy_bytes(R"({"shape":(2L,3L),'fortran_order':True,'descr':'>i2'})", body, version);
+    const std::string file =
+        npy_bytes(R"({"shape":(2L,3L),'fortran_order':True,'descr':'>i2'})", body, version);
     EXPECT_TRUE(identical(read_npy(folder.write("a", file)), tensor({{1, 3, 5}, {2, 4, -1}})));
   }
 }
 
 TEST(Npy, KeepsEveryTypeAndShape) {
   const TempFolder folder;
-  const NamedTensors arrays = {{"bool", tensor({true, false})}, {"empty", zeros({0, 2})}, {"scalar", tensor(3)}, {"turned", randn({2, 3}, kFloat64).mT()}};
+  const NamedTensors arrays = {{"bool", tensor({true, false})},
+                               {"empty", zeros({0, 2})},
+                               {"scalar", tensor(3)},
+                               {"turned", randn({2, 3}, kFloat64).mT()}};
   for (const auto& [name, array] : arrays) {
     write_npy(folder / name, array);
     EXPECT_TRUE(identical(read_npy(folder / name), array));
@@ -39,7 +45,8 @@ TEST(Npy, KeepsEveryTypeAndShape) {
 TEST(Npy, RefusesPicklesAndFalseClaims) {
   const TempFolder folder;
   const auto reading = [&](const char* type, const char* shape) {
-    const std::string header = fmt::format("{{'descr': {}, 'fortran_order': False, 'shape': {}}}", type, shape);
+    const std::string header =
+        fmt::format("{{'descr': {}, 'fortran_order': False, 'shape': {}}}", type, shape);
     return error_of([&] { read_npy(folder.write("a", npy_bytes(header, "12345678"))); });
   };
   EXPECT_THAT(reading("'|O'", "(1,)"), HasSubstr("allow_pickle=True"));

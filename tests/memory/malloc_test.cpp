@@ -19,7 +19,9 @@ void* __libc_memalign(size_t alignment, size_t size);
 void* malloc(size_t size) noexcept { return ++calls, __libc_malloc(size); }
 void* calloc(size_t count, size_t size) noexcept { return ++calls, __libc_calloc(count, size); }
 void* realloc(void* block, size_t size) noexcept { return ++calls, __libc_realloc(block, size); }
-void* aligned_alloc(size_t alignment, size_t size) noexcept { return ++calls, __libc_memalign(alignment, size); }
+void* aligned_alloc(size_t alignment, size_t size) noexcept {
+  return ++calls, __libc_memalign(alignment, size);
+}
 int posix_memalign(void** block, size_t alignment, size_t size) noexcept {
   *block = aligned_alloc(alignment, size);
   return *block == nullptr ? ENOMEM : 0;
@@ -33,7 +35,9 @@ namespace {
 /// The calls that the training loop makes in the middle of its second epoch.
 int64_t calls_in_warm_steps(nn::Sequential& model, const char* optimizer_name, const Shape& image) {
   const auto [pictures, labels] = bars(1000, 1, 28, 28);
-  data::DataLoader loader(data::Dataset(pictures.reshape(image.inserted(0, -1)), labels, {.scale = 1.0 / 255}), {.batch = 100, .shuffle = true});
+  data::DataLoader loader(
+      data::Dataset(pictures.reshape(image.inserted(0, -1)), labels, {.scale = 1.0 / 255}),
+      {.batch = 100, .shuffle = true});
   nn::Optimizer optimizer = nn::make_optimizer(optimizer_name, model.parameters());
   int64_t start = 0;
   int64_t made = -1;
@@ -59,18 +63,27 @@ TEST(Memory, AWarmStepNeverCallsMalloc) {
 }
 
 TEST(Memory, NorDoesAWarmConvolutionalStep) {
-  nn::Sequential model{nn::Conv2d(1, 8, 5, {.padding = 1}), nn::MaxPool2d(2), nn::BatchNorm2d(8), nn::ReLU(), nn::Conv2d(8, 8, 3), nn::Flatten(),
-                       nn::Dropout(), nn::LayerNorm(968), nn::Linear(968, 10)};
+  nn::Sequential model{nn::Conv2d(1, 8, 5, {.padding = 1}),
+                       nn::MaxPool2d(2),
+                       nn::BatchNorm2d(8),
+                       nn::ReLU(),
+                       nn::Conv2d(8, 8, 3),
+                       nn::Flatten(),
+                       nn::Dropout(),
+                       nn::LayerNorm(968),
+                       nn::Linear(968, 10)};
   EXPECT_EQ(calls_in_warm_steps(model, "adamw", {1, 28, 28}), 0);
 }
 
 TEST(Memory, TensorsHandedBetweenThreadsAreRecycled) {
   const auto hand_over = [] {
-    return std::async(std::launch::async, [] {
-             std::vector<Tensor> made(2000);
-             for (Tensor& one : made) one = zeros({1000});
-             return made;
-           }).get();
+    return std::async(std::launch::async,
+                      [] {
+                        std::vector<Tensor> made(2000);
+                        for (Tensor& one : made) one = zeros({1000});
+                        return made;
+                      })
+        .get();
   };
   for (int i = 0; i < 8; ++i) hand_over();
   const int64_t before = calls;

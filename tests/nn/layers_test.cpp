@@ -70,7 +70,8 @@ TEST(Layers, DropoutDropsPOnlyInTraining) {
 TEST(Layers, LossModulesPassTheirOptionsOn) {
   const Tensor logits = randn({4, 3});
   const Tensor labels = tensor({0, 2, 1, 1});
-  EXPECT_MATCH(CrossEntropy({.label_smoothing = 0.3})(logits, labels), cross_entropy(logits, labels, {.label_smoothing = 0.3}));
+  EXPECT_MATCH(CrossEntropy({.label_smoothing = 0.3})(logits, labels),
+               cross_entropy(logits, labels, {.label_smoothing = 0.3}));
   EXPECT_MATCH(NLLLoss()(log_softmax(logits, 1), labels), CrossEntropyLoss()(logits, labels));
   EXPECT_MATCH(MSELoss({Reduction::None})(logits, zeros({4, 3})), square(logits));
   EXPECT_ERROR(MSELoss()(zeros({4, 1}), zeros({4})), "[4, 1], and the target [4]");

@@ -10,22 +10,27 @@ namespace {
 /// A run with every kind of state: batch norm, dropout, moments, a schedule, shuffling and shifts.
 struct FullRun {
   explicit FullRun(std::uint64_t seed)
-      : model((manual_seed(seed), Sequential{Flatten(), Linear(120, 8), BatchNorm1d(8), Dropout(0.3), Linear(8, 3)})) {}
+      : model((manual_seed(seed),
+               Sequential{Flatten(), Linear(120, 8), BatchNorm1d(8), Dropout(0.3), Linear(8, 3)})) {}
 
   History go(TrainOptions options) {
     options.schedule = &schedule;
     options.validation = &validation;
-    return train(model, optimizer, loader, [&](const data::Batch& batch) {
-      const Tensor logits = model(batch.x);
-      return StepResult(cross_entropy(logits, batch.y), logits);
-    }, options);
+    return train(
+        model, optimizer, loader,
+        [&](const data::Batch& batch) {
+          const Tensor logits = model(batch.x);
+          return StepResult(cross_entropy(logits, batch.y), logits);
+        },
+        options);
   }
 
   Sequential model;
   AdamW optimizer{model.parameters(), {.lr = 0.01}};
   Schedule schedule = OneCycleLR(optimizer, 16);
   data::Batch all = bars(50, 1);
-  data::DataLoader loader{data::Dataset(all.x, all.y), {.batch = 16, .shuffle = true, .augment = data::random_shift(1)}};
+  data::DataLoader loader{data::Dataset(all.x, all.y),
+                          {.batch = 16, .shuffle = true, .augment = data::random_shift(1)}};
   data::DataLoader validation{data::Dataset(all.x, all.y), {.batch = 20}};
 };
 
@@ -35,9 +40,12 @@ TEST(Resume, FromAnyStepEndsAsAnUnbrokenRunDoes) {
   const History expected = whole.go({.epochs = 4, .patience = 9});
   for (int64_t stop = 1; stop <= 16; ++stop) {
     const auto until_stop = [&](const Progress& progress) { return progress.step < stop; };
-    EXPECT_TRUE(FullRun(0).go({.epochs = 4, .patience = 9, .on_step = until_stop, .checkpoint = folder / "state"}).interrupted);
+    EXPECT_TRUE(FullRun(0)
+                    .go({.epochs = 4, .patience = 9, .on_step = until_stop, .checkpoint = folder / "state"})
+                    .interrupted);
     FullRun resumed(99);
-    const History history = resumed.go({.epochs = 4, .patience = 9, .checkpoint = folder / "state", .resume = true});
+    const History history =
+        resumed.go({.epochs = 4, .patience = 9, .checkpoint = folder / "state", .resume = true});
     EXPECT_TRUE(identical(resumed.model.state_dict(), whole.model.state_dict())) << "after step " << stop;
     ASSERT_EQ(history.epochs.size(), 4);
     EXPECT_EQ(history.epochs[1].training.loss, expected.epochs[1].training.loss);
@@ -53,7 +61,8 @@ TEST(Resume, AFullDiskLeavesTheLastCheckpointWhole) {
   const rlimit tight{1000, limit.rlim_max};
   std::signal(SIGXFSZ, SIG_IGN);
   setrlimit(RLIMIT_FSIZE, &tight);
-  const std::string message = error_of([&] { FullRun(0).go({.epochs = 2, .checkpoint = folder / "state", .resume = true}); });
+  const std::string message =
+      error_of([&] { FullRun(0).go({.epochs = 2, .checkpoint = folder / "state", .resume = true}); });
   setrlimit(RLIMIT_FSIZE, &limit);
   EXPECT_THAT(message, HasSubstr("state: cannot write it"));
   EXPECT_TRUE(contents_of(folder / "state") == before);
@@ -63,9 +72,11 @@ TEST(Resume, ACheckpointThatDoesNotFitChangesNothing) {
   const TempFolder folder;
   FullRun(0).go({.epochs = 1, .checkpoint = folder / "state", .settings = {{"width", "8"}}});
   FullRun run(1);
-  EXPECT_ERROR(run.go({.checkpoint = folder / "state", .resume = true, .settings = {{"width", "9"}}}), "began with width 8");
+  EXPECT_ERROR(run.go({.checkpoint = folder / "state", .resume = true, .settings = {{"width", "9"}}}),
+               "began with width 8");
   Linear other(2, 2);
-  EXPECT_ERROR(load_checkpoint({other, run.optimizer, &run.loader, &run.schedule}, folder / "state"), "do not fit");
+  EXPECT_ERROR(load_checkpoint({other, run.optimizer, &run.loader, &run.schedule}, folder / "state"),
+               "do not fit");
   EXPECT_ERROR(load_checkpoint({run.model, run.optimizer}, folder / "state"), "saved with a schedule");
   EXPECT_TRUE(identical(run.optimizer.state_dict(), FullRun(1).optimizer.state_dict()));
   EXPECT_TRUE(identical(run.model.state_dict(), FullRun(1).model.state_dict()));
@@ -120,8 +131,12 @@ TEST(Network, StopsEarlyAndGoesBackToItsBestWeights) {
   Network network(20);
   network.add(50, "relu").add(2).finish("cross_entropy");
   std::vector<StateDict> states;
-  const auto remember = [&](const History& /*history*/) { return states.push_back(network.clone().state_dict()), true; };
-  const History history = network.fit(randn({60, 20}), randint(0, 2, {60}), {.lr = 0.01, .epochs = 500, .validation_split = 0.5, .patience = 5, .on_epoch = remember});
+  const auto remember = [&](const History& /*history*/) {
+    return states.push_back(network.clone().state_dict()), true;
+  };
+  const History history =
+      network.fit(randn({60, 20}), randint(0, 2, {60}),
+                  {.lr = 0.01, .epochs = 500, .validation_split = 0.5, .patience = 5, .on_epoch = remember});
   EXPECT_EQ(history.epochs.size(), history.best_epoch + 6);
   EXPECT_TRUE(identical(network.state_dict(), states[history.best_epoch]));
 }
@@ -130,7 +145,8 @@ TEST(Network, SaysWhatIsWrong) {
   EXPECT_ERROR(Network().add(3, "swish"), "choose from identity");
   EXPECT_ERROR(Network().add(3).fit(ones({2, 2}), tensor({0, 1})), "finish it with a cost");
   EXPECT_ERROR(Network().add(1).finish("cross_entropy"), "sigmoid_cross_entropy");
-  EXPECT_ERROR(Network().add(2, "sigmoid").finish("sigmoid_cross_entropy"), "leave the last layer's sigmoid out");
+  EXPECT_ERROR(Network().add(2, "sigmoid").finish("sigmoid_cross_entropy"),
+               "leave the last layer's sigmoid out");
   Network network(2);
   network.add(3).finish("cross_entropy");
   EXPECT_ERROR(network.fit(ones({2, 4}), tensor({0, 1})), "takes 2 inputs");
@@ -176,7 +192,9 @@ TEST(Models, AGraphNetworkLabelsTwoRingsFromOneNodeEach) {
   manual_seed(0);
   GraphNetwork model;
   const Tensor neighbours = tensor({1, 2, 3, 4, 5, 0, 7, 8, 9, 10, 11, 6});
-  const auto predict = [&] { return model.forward(cat({arange(12), neighbours}), cat({neighbours, arange(12)})); };
+  const auto predict = [&] {
+    return model.forward(cat({arange(12), neighbours}), cat({neighbours, arange(12)}));
+  };
   Adam optimizer(model.parameters(), {.lr = 0.02});
   for (int step = 0; step < 100; ++step) {
     optimizer.zero_grad();

@@ -1,11 +1,19 @@
+#include <backtape/autograd/kernels/features.h>
 #include <backtape/autograd/kernels/simd/pack.h>
-
-#include <hwy/targets.h>
 
 namespace backtape::kernels::BACKTAPE_ISA {
 
+// A macro that is defined expands to a digit, and one that is not to its own name.
+#define BACKTAPE_SPELLED(text) #text
+#define BACKTAPE_IS_USED(macro, name) BACKTAPE_SPELLED(macro)[0] == '1',
+extern const bool kUsesFeature[] = {BACKTAPE_FEATURES(BACKTAPE_IS_USED) false};
+
 void fill(Table& table) {
-  table.instruction_set = hwy::TargetName(HWY_TARGET);
+  table.instruction_set = HWY_ARCH_ARM             ? "NEON"
+                          : HWY_TARGET <= HWY_AVX3 ? "AVX-512"
+                          : HWY_TARGET == HWY_AVX2 ? "AVX2"
+                          : HWY_TARGET == HWY_SSE4 ? "SSE4"
+                                                   : "SSSE3";
   add_elementwise(table);
   add_copies(table);
   add_reductions(table);

@@ -5,12 +5,12 @@
 
 #include <backtape/autograd/kernels/simd/pack.h>
 
-#include <hwy/contrib/math/math-inl.h>
-
 #include <Eigen/Core>
+#include <hwy/contrib/math/math-inl.h>
+#include <unsupported/Eigen/SpecialFunctions>
+
 #include <cfloat>
 #include <cmath>
-#include <unsupported/Eigen/SpecialFunctions>
 
 namespace backtape::kernels::BACKTAPE_ISA {
 
@@ -71,13 +71,15 @@ HWY_INLINE Pack<T> expm1(Pack<T> x) {
 
 template <class T>
 HWY_INLINE Pack<T> sin(Pack<T> x) {
-  if constexpr (kIsSingle<T>) return patched(abs(x) < 1e4, through_eigen(x, [](const auto& a) { return a.sin(); }), x, ::sin);
+  if constexpr (kIsSingle<T>)
+    return patched(abs(x) < 1e4, through_eigen(x, [](const auto& a) { return a.sin(); }), x, ::sin);
   return patched<T>(abs(x) < 1e4, hn::Sin(typename Pack<T>::Tag(), x.raw), x, ::sin);
 }
 
 template <class T>
 HWY_INLINE Pack<T> cos(Pack<T> x) {
-  if constexpr (kIsSingle<T>) return patched(abs(x) < 1e4, through_eigen(x, [](const auto& a) { return a.cos(); }), x, ::cos);
+  if constexpr (kIsSingle<T>)
+    return patched(abs(x) < 1e4, through_eigen(x, [](const auto& a) { return a.cos(); }), x, ::cos);
   return patched<T>(abs(x) < 1e4, hn::Cos(typename Pack<T>::Tag(), x.raw), x, ::cos);
 }
 

@@ -13,7 +13,8 @@ inline constexpr int kSparseRows = 3;
 /// Judges from a small sample whether skipping repays its lists.
 template <class T>
 bool is_sparse(const Product& p) {
-  if (p.row_offsets != nullptr || p.m < 12 || p.k < 48 || p.n < 2 * Pack<T>::kLanes || p.m * p.k < 8192) return false;
+  if (p.row_offsets != nullptr || p.m < 12 || p.k < 48 || p.n < 2 * Pack<T>::kLanes || p.m * p.k < 8192)
+    return false;
   if (p.a.column_stride != 1 && p.a.row_stride != 1) return false;
   constexpr int64_t kSamples = 32;
   int64_t empty = 0;
@@ -62,7 +63,11 @@ class TermFinder {
   static constexpr int64_t kBand = 32;
 
   TermFinder(const T* a, int64_t rows, int64_t depth, const Block& strides)
-      : a_(a), rows_(rows), depth_(depth), row_stride_(strides.row_stride), column_stride_(strides.column_stride) {}
+      : a_(a),
+        rows_(rows),
+        depth_(depth),
+        row_stride_(strides.row_stride),
+        column_stride_(strides.column_stride) {}
 
   const uint8_t* listed() const { return listed_; }
 

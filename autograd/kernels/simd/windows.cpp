@@ -11,21 +11,23 @@ template <class T>
 void weigh_runs(const Runs& runs, const void* factors, void* out) {
   using P = Pack<T>;
   const auto [data, offsets, count, width] = runs;
-  const auto weigh = [&, data = static_cast<const T*>(data), offsets = offsets, count = count, width = width]<int kVectors>(
-                         int64_t first, int64_t lanes) {
+  const auto weigh = [&, data = static_cast<const T*>(data), offsets = offsets, count = count,
+                      width = width]<int kVectors>(int64_t first, int64_t lanes) {
     P sums[kVectors];
     for (P& sum : sums) sum = 0;
     for (int64_t i = 0; i < count; ++i) {
       for (int v = 0; v < kVectors; ++v) {
         const int64_t c = first + v * P::kLanes;
-        sums[v] = mul_add(P::load(data + offsets[i] + c, lanes), P::load(static_cast<const T*>(factors) + i * width + c, lanes), sums[v]);
+        sums[v] = mul_add(P::load(data + offsets[i] + c, lanes),
+                          P::load(static_cast<const T*>(factors) + i * width + c, lanes), sums[v]);
       }
     }
     for (int v = 0; v < kVectors; ++v) sums[v].store(static_cast<T*>(out) + first + v * P::kLanes, lanes);
   };
   int64_t done = 0;
   for (; done + 4 * P::kLanes <= width; done += 4 * P::kLanes) weigh.template operator()<4>(done, P::kLanes);
-  for_each_pack<T>(width - done, [&](int64_t c, int64_t lanes) { weigh.template operator()<1>(done + c, lanes); });
+  for_each_pack<T>(width - done,
+                   [&](int64_t c, int64_t lanes) { weigh.template operator()<1>(done + c, lanes); });
 }
 
 template <class T>
@@ -44,7 +46,8 @@ void add_to_runs(const Runs& runs, const void* terms, const void* factor) {
 
 /// The taps of one window that lie inside the image, along one axis.
 struct Reach {
-  Reach(const Window& window, int axis, int64_t position) : start(position * window.stride[axis] - window.padding[axis]), end(window.kernel[axis]) {
+  Reach(const Window& window, int axis, int64_t position)
+      : start(position * window.stride[axis] - window.padding[axis]), end(window.kernel[axis]) {
     while (start + begin * window.dilation[axis] < 0) ++begin;
     while (start + (end - 1) * window.dilation[axis] >= window.image[axis]) --end;
   }
@@ -66,7 +69,8 @@ HWY_INLINE void for_each_window(const Window w, const Body& body) {
           for (int64_t i = down.begin; i < down.end; ++i) {
             const int64_t row = (down.start + i * w.dilation[0]) * w.image[1] + across.start;
             for (int64_t j = across.begin; j < across.end; ++j) {
-              visit((row + j * w.dilation[1]) * w.channels + c, Pack<T>::splat(static_cast<T>(i * w.kernel[1] + j)));
+              visit((row + j * w.dilation[1]) * w.channels + c,
+                    Pack<T>::splat(static_cast<T>(i * w.kernel[1] + j)));
             }
           }
         });
@@ -93,7 +97,8 @@ template <class T>
 }
 
 template <class T>
-[[gnu::flatten]] void max_pool_gradient(const Window& window, const void* grad, const void* taps, void* image) {
+[[gnu::flatten]] void max_pool_gradient(const Window& window, const void* grad, const void* taps,
+                                        void* image) {
   using P = Pack<T>;
   T* const out = static_cast<T*>(image);
   __builtin_memset(out, 0, window.image[0] * window.image[1] * window.channels * sizeof(T));

@@ -1,0 +1,57 @@
+# What `cmake --install` and CPack deliver: libraries, headers, apps, and the files that find them.
+
+include(CMakePackageConfigHelpers)
+set(config_folder ${CMAKE_INSTALL_LIBDIR}/cmake/backtape)
+
+# Each component has its own export, so that a user needs only the dependencies of those in use.
+function(backtape_install component)
+  install(TARGETS ${ARGN} EXPORT backtape-${component})
+  install(EXPORT backtape-${component} NAMESPACE backtape:: DESTINATION ${config_folder})
+endfunction()
+
+function(backtape_install_pkg_config name requires libraries)
+  file(RELATIVE_PATH up /prefix/${CMAKE_INSTALL_LIBDIR}/pkgconfig /prefix)
+  configure_file(${PROJECT_SOURCE_DIR}/cmake/backtape.pc.in ${name}.pc @ONLY)
+  install(FILES ${PROJECT_BINARY_DIR}/${name}.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
+endfunction()
+
+set(header_folders autograd include/backtape/)
+backtape_install(autograd backtape_autograd)
+backtape_install_pkg_config(backtape-autograd fmt "-lbacktape_autograd -pthread")
+if(TARGET backtape_nn)
+  list(APPEND header_folders data nn)
+  backtape_install(nn backtape_data backtape_nn backtape)
+  if(BUILD_SHARED_LIBS)
+    backtape_install_pkg_config(backtape backtape-autograd "-lbacktape_nn -lbacktape_data")
+  else()
+    list(JOIN BACKTAPE_FORMAT_MODULES " " modules)
+    backtape_install_pkg_config(backtape "backtape-autograd ${modules}" "-lbacktape_nn -lbacktape_data -lcsv")
+  endif()
+endif()
+if(TARGET backtape_distributed)
+  list(APPEND header_folders distributed)
+  backtape_install(distributed backtape_distributed)
+endif()
+if(TARGET backtape-mnist)
+  install(TARGETS backtape-mnist backtape-spiral)
+endif()
+install(DIRECTORY ${header_folders} DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/backtape
+        FILES_MATCHING PATTERN *.h PATTERN *.inc PATTERN simd EXCLUDE)
+install(FILES README.md LICENSE CHANGELOG.md TYPE DOC)
+install(DIRECTORY docs TYPE DOC)
+
+configure_file(cmake/backtapeConfig.cmake.in backtapeConfig.cmake @ONLY)
+write_basic_package_version_file(backtapeConfigVersion.cmake COMPATIBILITY SameMinorVersion)
+install(FILES ${PROJECT_BINARY_DIR}/backtapeConfig.cmake ${PROJECT_BINARY_DIR}/backtapeConfigVersion.cmake DESTINATION ${config_folder})
+
+if(PROJECT_IS_TOP_LEVEL)
+  set(CPACK_GENERATOR DEB TGZ)
+  set(CPACK_STRIP_FILES ON)
+  set(CPACK_PACKAGE_CONTACT "The backtape authors")
+  set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)
+  set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)
+  set(CPACK_DEBIAN_PACKAGE_RECOMMENDS
+      "libfmt-dev, pkg-config, libdeflate-dev, zlib1g-dev, libzip-dev, libpng-dev, libturbojpeg0-dev, libexif-dev, libcsv-dev")
+  set(CPACK_DEBIAN_PACKAGE_SUGGESTS dataset-fashion-mnist)
+  include(CPack)
+endif()

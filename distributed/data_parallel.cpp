@@ -1,0 +1,112 @@
+#include <backtape/autograd/ops.h>
+#include <backtape/autograd/ops/raw.h>
+#include <backtape/distributed/data_parallel.h>
+
+#include <algorithm>
+#include <set>
+
+namespace backtape::distributed {
+
+DataParallel::DataParallel(World& world, nn::Module& model, data::DataLoader& loader,
+                           DataParallelOptions options)
+    : world_(world), model_(model), loader_(loader) {
+  if (world.size() == 1) return;
+  std::string outline = fmt::format("{} {}", loader.dataset().size(), loader.size());
+  for (const auto& [name, values] : model.state_dict())
+    outline += fmt::format("{}{}{}", name, values.dtype(), values.shape());
+  const auto own = static_cast<int64_t>(std::hash<std::string>()(outline));
+  const data::DataLoader::Position start = loader.position();
+  const Tensor agreed = tensor({own, static_cast<int64_t>(start.seed)});
+  world.broadcast(agreed);
+  require(agreed[0].item<int64_t>() == own,
+          "DataParallel: rank {} has another model, dataset size or batch size than rank 0", world.rank());
+  for (const auto& [name, values] : model.state_dict()) world.broadcast(values);
+  loader.seek({static_cast<std::uint64_t>(agreed[1].item<int64_t>()), start.epoch, start.batch});
+
+  // Backward reaches the last layers first.
+  for (const Tensor& parameter : model.parameters()) members_.push_back({parameter});
+  std::ranges::reverse(members_);
+  int64_t bytes = 0;
+  for (size_t first = 0, end = 1; end <= members_.size(); ++end) {
+    bytes += members_[end - 1].parameter.nbytes();
+    if (end < members_.size() && bytes < options.bucket_bytes &&
+        members_[end].parameter.dtype() == members_[first].parameter.dtype())
+      continue;
+    fill_bucket(std::exchange(first, end), end);
+    bytes = 0;
+  }
+  for (Member& member : members_) {
+    hooks_.push_back(member.parameter.register_hook(
+        [this, &member](const Tensor& gradient) { return take(member, gradient), Tensor(); }));
+  }
+  loader.join(this);
+}
+
+DataParallel::~DataParallel() {
+  for (const HookHandle& hook : hooks_) hook.remove();
+  loader_.join(nullptr);
+}
+
+void DataParallel::fill_bucket(size_t first, size_t end) {
+  const std::span<Member> members = std::span(members_).subspan(first, end - first);
+  int64_t size = 0;
+  for (const Member& member : members) size += member.parameter.numel() + 1;
+  const Tensor values = zeros({size}, members[0].parameter.dtype());
+  for (int64_t at = 0; Member & member : members) {
+    member.bucket = buckets_.size();
+    member.reached = detail::alias(values, {}, {}, at);
+    member.slot = detail::alias(values, member.parameter.shape(), member.parameter.strides(), at + 1);
+    at += member.parameter.numel() + 1;
+  }
+  buckets_.push_back({values, std::ssize(members)});
+}
+
+void DataParallel::take(Member& member, const Tensor& gradient) {
+  if (detail::context.after_backward == nullptr) return;  // a functional `grad` stays local
+  require(!member.has_arrived && gradient.dtype() == member.slot.dtype(),
+          "DataParallel: a backward pass failed or was nested, or the model changed its type");
+  if (!std::exchange(in_backward_, true))
+    detail::context.after_backward->emplace_back([this] { finish_backward(); });
+  detail::map_into(member.slot, {kernels::of(gradient.dtype()).scale_to[gradient.dtype()], loader_.share()},
+                   gradient);
+  member.reached.fill_(1);
+  member.earlier = member.parameter.grad();
+  member.parameter.set_grad({});
+  member.has_arrived = true;
+  ++buckets_[member.bucket].arrived;
+  // Every rank must start the buckets in one order.
+  while (buckets_sent_ < buckets_.size() &&
+         buckets_[buckets_sent_].arrived == buckets_[buckets_sent_].members) {
+    world_.start_sum(buckets_[buckets_sent_++].values);
+  }
+  world_.poll();
+}
+
+void DataParallel::finish_backward() {
+  for (Member& member : members_) {
+    if (std::exchange(member.has_arrived, false)) continue;
+    member.slot.zero_();
+    member.reached.zero_();
+    member.earlier = member.parameter.grad();
+  }
+  for (; buckets_sent_ < buckets_.size(); ++buckets_sent_) world_.start_sum(buckets_[buckets_sent_].values);
+  world_.finish();
+  for (Member& member : members_) {
+    const Tensor earlier = std::exchange(member.earlier, Tensor());
+    if (member.reached.item() > 0)
+      member.parameter.set_grad(earlier.defined() ? earlier + member.slot : member.slot.clone());
+  }
+  for (Bucket& bucket : buckets_) bucket.arrived = 0;
+  buckets_sent_ = 0;
+  in_backward_ = false;
+}
+
+void DataParallel::share_buffers() {
+  std::set<const void*> parameters;
+  for (const Member& member : members_) parameters.insert(detail::data(member.parameter));
+  for (const auto& [name, values] : model_.state_dict()) {
+    if (!parameters.contains(detail::data(values))) world_.broadcast(values);
+  }
+}
+
+}  // namespace backtape::distributed

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <backtape/data/loader.h>
+#include <backtape/distributed/world.h>
+#include <backtape/nn/module.h>
+
+namespace backtape::distributed {
+
+struct DataParallelOptions {
+  int64_t bucket_bytes = int64_t{1} << 20;  ///< Gradients are sent in pieces of about this size.
+};
+
+/// For as long as it lives, all ranks train one model. It gives each the state and loader seed of rank 0,
+/// makes the loader hand out this rank's share of each batch, and makes `backward()` average the
+/// gradients of a mean loss over the whole batch.
+class DataParallel final : data::Team {
+ public:
+  DataParallel(World& world, nn::Module& model, data::DataLoader& loader, DataParallelOptions options = {});
+  DataParallel(const DataParallel&) = delete;
+  ~DataParallel();
+
+  /// Gives every rank the buffers of rank 0, such as batch norm's statistics. `nn::train` does it each epoch.
+  void share_buffers() override;
+
+ private:
+  int rank() const override { return world_.rank(); }
+  int size() const override { return world_.size(); }
+  void sum(const Tensor& values) override { world_.sum(values); }
+
+  struct Member {
+    Tensor parameter;
+    std::size_t bucket = 0;
+    Tensor slot{};     // in the bucket, laid out as the parameter is
+    Tensor reached{};  // one element there, above 0 if any rank's backward reached the parameter
+    Tensor earlier{};  // the gradient from before this backward pass
+    bool has_arrived = false;
+  };
+  struct Bucket {
+    Tensor values;
+    int64_t members = 0;
+    int64_t arrived = 0;
+  };
+  void fill_bucket(std::size_t first, std::size_t end);
+  void take(Member& member, const Tensor& gradient);
+  void finish_backward();
+
+  World& world_;
+  nn::Module& model_;
+  data::DataLoader& loader_;
+  std::vector<Member> members_;
+  std::vector<Bucket> buckets_;
+  std::vector<HookHandle> hooks_;
+  std::size_t buckets_sent_ = 0;
+  bool in_backward_ = false;
+};
+
+}  // namespace backtape::distributed

@@ -1,0 +1,133 @@
+#include <backtape/autograd/kernels/parallel.h>
+#include <backtape/autograd/kernels/platform.h>
+#include <backtape/distributed/world.h>
+
+#include <mpi.h>
+
+#include <algorithm>
+#include <climits>
+
+namespace backtape::distributed {
+namespace {
+
+void check(int status) {
+  if (status == MPI_SUCCESS) return;
+  std::array<char, MPI_MAX_ERROR_STRING> text{};
+  int length = 0;
+  MPI_Error_string(status, text.data(), &length);
+  fail("MPI failed: {}", text.data());
+}
+
+int count_of(int64_t elements) {
+  require(elements <= INT_MAX, "MPI cannot send {} elements at once", elements);
+  return static_cast<int>(elements);
+}
+
+/// How many ranks of this machine, this one included, may run on the same cores.
+int ranks_on_my_cores(MPI_Comm world) {
+  MPI_Comm machine = MPI_COMM_NULL;
+  MPI_Comm cores = MPI_COMM_NULL;
+  int count = 1;
+  check(MPI_Comm_split_type(world, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &machine));
+  check(MPI_Comm_split(machine, platform::first_core(), 0, &cores));
+  MPI_Comm_size(cores, &count);
+  MPI_Comm_free(&cores);
+  MPI_Comm_free(&machine);
+  return count;
+}
+
+}  // namespace
+
+/// A rank that leaves tells the next one how many operations it took part in. If that one is waiting
+/// for a later operation, it would wait for ever.
+struct World::Mpi {
+  MPI_Comm ranks = MPI_COMM_NULL;
+  bool was_started_here = false;
+  bool is_broken = false;
+  std::vector<MPI_Request> requests;
+  std::vector<Tensor> buffers;
+  int64_t operations = 0;
+  MPI_Request farewell = MPI_REQUEST_NULL;
+  int64_t neighbours_operations = INT64_MAX;
+
+  MPI_Request* next_request(const Tensor& buffer) {
+    ++operations;
+    buffers.push_back(buffer);
+    return &requests.emplace_back();
+  }
+
+  bool all_done() {
+    int done = 0;
+    check(MPI_Testall(static_cast<int>(requests.size()), requests.data(), &done, MPI_STATUSES_IGNORE));
+    return done != 0;
+  }
+};
+
+World::World() {
+  int running = 0;
+  MPI_Initialized(&running);
+  if (running == 0 && !platform::is_mpi_rank()) return;
+  mpi_ = std::make_unique<Mpi>();
+  mpi_->was_started_here = running == 0;
+  int provided = 0;
+  if (running == 0) check(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_FUNNELED, &provided));
+  check(MPI_Comm_dup(MPI_COMM_WORLD, &mpi_->ranks));
+  MPI_Comm_set_errhandler(mpi_->ranks, MPI_ERRORS_RETURN);
+  MPI_Comm_rank(mpi_->ranks, &rank_);
+  MPI_Comm_size(mpi_->ranks, &size_);
+  check(MPI_Irecv(&mpi_->neighbours_operations, 1, MPI_INT64_T, (rank_ + size_ - 1) % size_, 0, mpi_->ranks,
+                  &mpi_->farewell));
+  kernels::share_cores_among(ranks_on_my_cores(mpi_->ranks));
+}
+
+World::~World() {
+  // A rank that ends without MPI_Finalize makes mpirun end the whole job, which is right after a failure.
+  if (!mpi_ || mpi_->is_broken || !mpi_->requests.empty() || std::uncaught_exceptions() > 0) return;
+  MPI_Send(&mpi_->operations, 1, MPI_INT64_T, (rank_ + 1) % size_, 0, mpi_->ranks);
+  MPI_Wait(&mpi_->farewell, MPI_STATUS_IGNORE);
+  MPI_Comm_free(&mpi_->ranks);
+  if (mpi_->was_started_here) MPI_Finalize();
+}
+
+void World::start_sum(const Tensor& values) {
+  require(is_floating(values.dtype()) && values.is_contiguous(),
+          "World: only contiguous float tensors can be summed");
+  if (!mpi_) return;
+  values.mark_changed();
+  check(MPI_Iallreduce(MPI_IN_PLACE, detail::data(values), count_of(values.numel()),
+                       values.dtype() == kFloat32 ? MPI_FLOAT : MPI_DOUBLE, MPI_SUM, mpi_->ranks,
+                       mpi_->next_request(values)));
+}
+
+void World::poll() {
+  if (mpi_) mpi_->all_done();
+}
+
+void World::finish() {
+  if (!mpi_) return;
+  while (!mpi_->all_done()) {
+    int has_left = 0;
+    check(MPI_Test(&mpi_->farewell, &has_left, MPI_STATUS_IGNORE));
+    mpi_->is_broken = has_left != 0 && mpi_->neighbours_operations < mpi_->operations;
+    require(!mpi_->is_broken, "rank {} has left the job, and rank {} still needs it",
+            (rank_ + size_ - 1) % size_, rank_);
+  }
+  mpi_->requests.clear();
+  mpi_->buffers.clear();
+}
+
+void World::sum(const Tensor& values) {
+  start_sum(values);
+  finish();
+}
+
+void World::broadcast(const Tensor& values) {
+  if (!mpi_) return;
+  const Tensor plain = values.detach().contiguous();
+  check(MPI_Ibcast(detail::data(plain), count_of(plain.nbytes()), MPI_BYTE, 0, mpi_->ranks,
+                   mpi_->next_request(plain)));
+  finish();
+  values.detach().copy_(plain);
+}
+
+}  // namespace backtape::distributed

@@ -1,0 +1,25 @@
+# A user's project. It finds an installed backtape, or fetches the one at BACKTAPE_GIT.
+cmake_minimum_required(VERSION 3.22)
+project(consumer CXX)
+
+if(BACKTAPE_GIT)
+  include(FetchContent)
+  FetchContent_Declare(backtape GIT_REPOSITORY ${BACKTAPE_GIT} GIT_TAG ${BACKTAPE_TAG})
+  FetchContent_MakeAvailable(backtape)
+elseif(BACKTAPE_FOLDER)
+  add_subdirectory(${BACKTAPE_FOLDER} backtape EXCLUDE_FROM_ALL)
+else()
+  find_package(backtape 0.1 REQUIRED ${BACKTAPE_COMPONENTS})
+endif()
+if(TARGET backtape-mnist OR TARGET test_autograd)
+  message(FATAL_ERROR "backtape must build no apps or tests inside another project")
+endif()
+
+find_package(Eigen3 REQUIRED NO_MODULE)
+add_executable(gradient gradient.cpp)
+target_link_libraries(gradient PRIVATE backtape::autograd Eigen3::Eigen)
+
+if(TARGET backtape::backtape)
+  add_executable(trainer trainer.cpp)
+  target_link_libraries(trainer PRIVATE backtape::backtape)
+endif()

@@ -1,0 +1,91 @@
+// Each test starts this program again under mpirun, where only the test of the same name in `OnEachRank`
+// runs.
+
+#include <backtape/distributed/data_parallel.h>
+
+#include <csignal>
+
+#include "tests/apps/command.h"
+
+namespace backtape::distributed {
+namespace {
+
+const std::string kMpirun =
+    "timeout 120 mpirun --allow-run-as-root --oversubscribe --mca mpi_yield_when_idle 1";
+
+struct Ranks : AppTest {
+  Outcome on_ranks(int count, const std::string& test) const {
+    return shell(
+        fmt::format("{} -n {} '{}' --gtest_also_run_disabled_tests --gtest_filter=OnEachRank.DISABLED_{}",
+                    kMpirun, count, std::filesystem::read_symlink("/proc/self/exe").string(), test));
+  }
+};
+
+/// Trains alone or in a world. The last batch has 1, 3 or 5 examples, and one layer is never used.
+std::pair<nn::StateDict, nn::History> trained(World* world, int64_t examples) {
+  manual_seed(world != nullptr ? world->rank() : 0);
+  nn::Sequential model{nn::Flatten(), nn::Linear(120, 9), nn::Tanh(), nn::Linear(9, 3), nn::Linear(3, 3)};
+  model.to(kFloat64);
+  const auto [pictures, labels] = bars(examples, 1);
+  data::DataLoader loader(data::Dataset(pictures, labels, {1.0 / 255, kFloat64}),
+                          {.batch = 16, .shuffle = true, .augment = data::random_shift(1)});
+  nn::AdamW optimizer(model.parameters(), {.lr = 0.01});
+  std::optional<DataParallel> parallel;
+  if (world != nullptr) parallel.emplace(*world, model, loader, DataParallelOptions{.bucket_bytes = 100});
+  const auto step = [&](const data::Batch& batch) {
+    Tensor x = batch.x;
+    for (int i = 0; i < 4; ++i) x = model.forward(x, i);
+    nn::cross_entropy(2 * x, batch.y).backward({.retain_graph = true});  // gradients add up over passes
+    return nn::StepResult(nn::cross_entropy(x, batch.y), x);
+  };
+  const nn::History history = nn::train(model, optimizer, loader, step, {.epochs = 3, .clip_norm = 1});
+  return {model.state_dict(), history};
+}
+
+TEST(OnEachRank, DISABLED_FollowsOneProcess) {
+  World world;
+  ASSERT_GT(world.size(), 1);
+  for (const int64_t examples : {49, 51, 53}) {
+    const auto [alone, own_history] = trained(nullptr, examples);
+    const auto [together, history] = trained(&world, examples);
+    for (const auto& [name, values] : alone) EXPECT_MATCH(together.at(name), values, 1e-10) << name;
+    EXPECT_NEAR(history.epochs[2].training.loss, own_history.epochs[2].training.loss, 1e-10);
+    EXPECT_NEAR(history.epochs[0].training.accuracy, own_history.epochs[0].training.accuracy, 1e-10);
+  }
+}
+
+TEST(OnEachRank, DISABLED_OneLeavesEarly) {
+  World world;
+  if (world.rank() != 1) trained(&world, 49);
+}
+
+TEST_F(Ranks, TwoAndThreeFollowOneProcessInFloat64) {
+  for (const int count : {2, 3}) {
+    const Outcome outcome = on_ranks(count, "FollowsOneProcess");
+    EXPECT_EQ(outcome.status, 0) << outcome.out << outcome.err;
+    EXPECT_THAT(outcome.out, HasSubstr("[  PASSED  ] 1 test"));
+  }
+}
+
+TEST_F(Ranks, OneThatLeavesEarlyEndsTheJobWithAMessage) {
+  const Outcome outcome = on_ranks(3, "OneLeavesEarly");
+  EXPECT_EQ(outcome.status, 1);
+  EXPECT_THAT(outcome.out, HasSubstr("rank 1 has left the job"));
+}
+
+TEST_F(Ranks, TheTrainerNeedsNoFlagAndResumesAfterARankIsKilled) {
+  write_bars(folder, 17, 16);
+  const std::string train =
+      kMpirun +
+      " --bind-to none -n 2 backtape-mnist train --data bars --recipe cnn --epochs 60 --log-every 1 --out ";
+  EXPECT_GT(shell(train + "whole --json").json()["test_accuracy"], 0.95);
+  const Outcome killed = shell("mkfifo pipe; " + train +
+                               "killed >pipe & exec 3<pipe; grep -q -m1 '^step 20 ' <&3; "
+                               "pkill -KILL -n -P $(pgrep -P $!); cat <&3; wait $!");
+  EXPECT_EQ(killed.status, 128 + SIGKILL);
+  EXPECT_THAT(shell(train + "killed --resume").out, HasSubstr("Resuming"));
+  EXPECT_EQ(shell("cmp whole/model.safetensors killed/model.safetensors").status, 0);
+}
+
+}  // namespace
+}  // namespace backtape::distributed

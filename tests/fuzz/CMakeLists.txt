@@ -1,0 +1,5 @@
+foreach(parser idx npy safetensors table)
+  add_executable(fuzz-${parser} fuzz.cpp)
+  target_compile_definitions(fuzz-${parser} PRIVATE FUZZ_TARGET=${parser})
+  target_link_libraries(fuzz-${parser} PRIVATE backtape::backtape -fsanitize=fuzzer)
+endforeach()
