@@ -16,7 +16,7 @@ const std::string kMpirun =
 struct Ranks : AppTest {
   Outcome on_ranks(int count, const std::string& test) const {
     return shell(
-        fmt::format("{} -n {} '{}' --gtest_also_run_disabled_tests --gtest_filter=OnEachRank.DISABLED_{}",
+        fmt::format("{} -n {} '{}' --gtest_color=no --gtest_also_run_disabled_tests --gtest_filter=OnEachRank.DISABLED_{}",
                     kMpirun, count, std::filesystem::read_symlink("/proc/self/exe").string(), test));
   }
 };

@@ -1,0 +1,28 @@
+# Turns the C++ blocks of each page in PAGES into one test in OUTPUT, which fails if one throws. Each block goes on in the scope of
+# the one before it; a block with a main() is a program of its own.
+
+set(source "#include <backtape/distributed/data_parallel.h>\n#include <backtape/eigen.h>\n")
+string(APPEND source "#include \"tests/support/support.h\"\nnamespace bt = backtape;\n")
+foreach(page ${PAGES})
+  file(READ ${page} text)
+  cmake_path(GET page STEM name)
+  string(MAKE_C_IDENTIFIER ${name} name)
+  set(body "")
+  set(closing "")
+  while(text MATCHES "```cpp\n([^`]*)```(.*)")
+    set(block "${CMAKE_MATCH_1}")
+    set(text "${CMAKE_MATCH_2}")
+    if(block MATCHES "int main")
+      string(APPEND source "namespace ${name} {\n${block}}\n")
+      string(APPEND body "EXPECT_EQ(${name}::main(), 0);\n")
+    else()
+      string(APPEND body "{\n${block}")
+      string(APPEND closing "}")
+    endif()
+  endwhile()
+  if(body)
+    string(APPEND source "TEST(Docs, ${name}) {\nconst bt::TempFolder folder;\nstd::filesystem::current_path(folder.path);\n"
+                         "${body}${closing}\n}\n")
+  endif()
+endforeach()
+file(WRITE ${OUTPUT} "${source}")
