@@ -78,8 +78,7 @@ class Pending {
 
   void add(const Place& place, Tensor gradient) {
     if (!place.entry->is_leaf() && (empty() || place < first())) {
-      if (first_gradient_.defined())
-        others_.emplace_hint(others_.begin(), first_place_, std::move(first_gradient_));
+      if (first_gradient_.defined()) others_.emplace_hint(others_.begin(), first_place_, std::move(first_gradient_));
       first_place_ = place;
       first_gradient_ = std::move(gradient);
     } else {
@@ -99,8 +98,7 @@ class Sweep final : BackwardStep {
   Sweep(bool retain_graph, bool create_graph) : retain_graph_(retain_graph), mode_(create_graph) {}
 
   void seed(const Tensor& output, const Tensor& upstream) {
-    require(needs_gradient(output),
-            "the tensor does not require a gradient: no input did, or recording was off");
+    require(needs_gradient(output), "the tensor does not require a gradient: no input did, or recording was off");
     require(upstream.defined() || output.numel() == 1,
             "a tensor of shape {} needs an upstream gradient, or a sum or mean first", output.shape());
     require(!upstream.defined() || upstream.shape() == output.shape(),
@@ -188,16 +186,14 @@ class Sweep final : BackwardStep {
       return;
     }
     if (!is_dense(total)) total = copy_of(total);
-    add_into(total,
-             total.impl().storage.get() == gradient.impl().storage.get() ? copy_of(gradient) : gradient);
+    add_into(total, total.impl().storage.get() == gradient.impl().storage.get() ? copy_of(gradient) : gradient);
     total.mark_changed();
   }
 
   void run_rule() {
     const OpScope scope(entry_->name, entry_->where, true);
-    require(
-        entry_->rule_type != nullptr,
-        "an earlier backward pass has freed this op's saved values; give that one {{.retain_graph = true}}");
+    require(entry_->rule_type != nullptr,
+            "an earlier backward pass has freed this op's saved values; give that one {{.retain_graph = true}}");
     const Override running(context.running_entry, entry_);
     entry_->rule_type->run(entry_->rule(), *this);
     if (!retain_graph_) entry_->drop_rule();
@@ -278,12 +274,9 @@ std::vector<Tensor> grad(const std::vector<Tensor>& outputs, const std::vector<T
     for (const Tensor& input : inputs) {
       const Tensor& found = sweep.gradient_of(input);
       require(found.defined() || options.allow_unused,
-              "the outputs do not depend on input {}; {{.allow_unused = true}} gives zeros for it",
-              gradients.size());
+              "the outputs do not depend on input {}; {{.allow_unused = true}} gives zeros for it", gradients.size());
       // Two inputs can be handed one buffer, and the caller may change either gradient in place.
-      gradients.push_back(!found.defined()             ? zeros_like(input)
-                          : detail::is_writable(found) ? found
-                                                       : found.clone());
+      gradients.push_back(!found.defined() ? zeros_like(input) : detail::is_writable(found) ? found : found.clone());
     }
   });
   return gradients;

@@ -9,8 +9,7 @@ namespace detail {
 
 Entry& Entry::create(const char* name, std::span<Tensor> results, std::span<const Tensor* const> inputs,
                      std::size_t rule_bytes) {
-  const std::size_t bytes =
-      sizeof(Entry) + inputs.size() * sizeof(Edge) + results.size() * sizeof(Output) + rule_bytes;
+  const std::size_t bytes = sizeof(Entry) + inputs.size() * sizeof(Edge) + results.size() * sizeof(Output) + rule_bytes;
   auto* const entry = new (pool::allocate(bytes)) Entry;
   entry->name = name;
   entry->where = context.op != nullptr ? context.op->where : Location();
@@ -111,9 +110,8 @@ void Tensor::set_grad(const Tensor& gradient) const {
     if (detail::Watch* watch = detail::find_watch(*this)) watch->grad = Tensor();
     return;
   }
-  require(gradient.shape() == shape() && gradient.dtype() == dtype(),
-          "set_grad: a {} {} tensor got a {} {} gradient", dtype(), shape(), gradient.dtype(),
-          gradient.shape());
+  require(gradient.shape() == shape() && gradient.dtype() == dtype(), "set_grad: a {} {} tensor got a {} {} gradient",
+          dtype(), shape(), gradient.dtype(), gradient.shape());
   detail::make_watch(*this, "set_grad").grad = gradient.detach();
 }
 

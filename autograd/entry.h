@@ -45,9 +45,7 @@ class Entry : public Counted {
   bool is_leaf() const { return input_count_ == 0; }
   /// An input that needs no gradient has an empty edge.
   std::span<Edge> inputs() { return {reinterpret_cast<Edge*>(this + 1), input_count_}; }
-  std::span<Output> outputs() {
-    return {reinterpret_cast<Output*>(inputs().data() + input_count_), output_count_};
-  }
+  std::span<Output> outputs() { return {reinterpret_cast<Output*>(inputs().data() + input_count_), output_count_}; }
   void* rule() { return outputs().data() + output_count_; }
   /// A long tape does not fit the nearer caches.
   void prefetch_inputs() {

@@ -29,8 +29,7 @@ class Printer {
 
  private:
   double value_at(int64_t offset) const {
-    return with_type(tensor_.dtype(),
-                     [&]<class T>() { return static_cast<double>(detail::data<T>(tensor_)[offset]); });
+    return with_type(tensor_.dtype(), [&]<class T>() { return static_cast<double>(detail::data<T>(tensor_)[offset]); });
   }
 
   void survey(double value) {
@@ -41,8 +40,7 @@ class Printer {
 
   std::string element(int64_t offset) const {
     if (!is_floating(tensor_.dtype())) {
-      return with_type(tensor_.dtype(),
-                       [&]<class T>() { return fmt::to_string(detail::data<T>(tensor_)[offset]); });
+      return with_type(tensor_.dtype(), [&]<class T>() { return fmt::to_string(detail::data<T>(tensor_)[offset]); });
     }
     const double value = value_at(offset);
     if (std::isnan(value)) return "nan";
@@ -88,10 +86,8 @@ class Printer {
 
 std::string to_string(const Tensor& tensor) {
   if (!tensor.defined()) return "tensor(undefined)";
-  std::string text =
-      tensor.numel() == 0 ? fmt::format("tensor([], shape={}", tensor.shape()) : Printer(tensor).text();
-  if (tensor.dtype() == kFloat64 || tensor.dtype() == kUInt8)
-    text += fmt::format(", dtype={}", tensor.dtype());
+  std::string text = tensor.numel() == 0 ? fmt::format("tensor([], shape={}", tensor.shape()) : Printer(tensor).text();
+  if (tensor.dtype() == kFloat64 || tensor.dtype() == kUInt8) text += fmt::format(", dtype={}", tensor.dtype());
   if (!tensor.is_leaf()) return text + fmt::format(", op={})", tensor.impl().edge.entry->name);
   return text + (tensor.requires_grad() ? ", requires_grad=true)" : ")");
 }

@@ -26,8 +26,7 @@ class Ref {
   }
   ~Ref() {
     // A sole owner needs no atomic write: no other thread can reach the count.
-    if (object_ != nullptr &&
-        (unique() || object_->references.fetch_sub(1, std::memory_order_acq_rel) == 1)) {
+    if (object_ != nullptr && (unique() || object_->references.fetch_sub(1, std::memory_order_acq_rel) == 1)) {
       T::destroy(object_);
     }
   }

@@ -24,8 +24,7 @@ Saved::Saved(const Tensor& tensor)
 
 Tensor Saved::elements() const {
   if (!storage_) return kept_elsewhere_ ? (*kept_elsewhere_)() : Tensor();
-  auto* const impl =
-      new (pool::allocate(sizeof(detail::TensorImpl))) detail::TensorImpl(dtype_, storage_, data_);
+  auto* const impl = new (pool::allocate(sizeof(detail::TensorImpl))) detail::TensorImpl(dtype_, storage_, data_);
   Tensor values{detail::Ref(impl)};
   for (size_t i = 0; i < layout_.size(); i += 2) {
     impl->shape.push_back(layout_[i]);

@@ -51,8 +51,6 @@ class Saved {
 };
 
 /// Keeps a tensor for a backward rule. It costs nothing while recording is off.
-inline Saved save(const Tensor& tensor) {
-  return is_grad_enabled() && tensor.defined() ? Saved(tensor) : Saved();
-}
+inline Saved save(const Tensor& tensor) { return is_grad_enabled() && tensor.defined() ? Saved(tensor) : Saved(); }
 
 }  // namespace backtape

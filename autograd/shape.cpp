@@ -36,9 +36,7 @@ Shape Shape::without(int64_t index) const {
   return result;
 }
 
-Shape Shape::part(int64_t first, int64_t last) const {
-  return Shape(std::span(begin() + first, begin() + last));
-}
+Shape Shape::part(int64_t first, int64_t last) const { return Shape(std::span(begin() + first, begin() + last)); }
 
 int64_t Shape::numel() const {
   // Sizes of zero are left out of the bound, because strides multiply the other sizes.

@@ -41,9 +41,8 @@ Partial<Rule> wrt(const Tensor& input, Rule rule) {
 namespace detail {
 
 template <class Rule>
-inline constexpr RuleType kRuleType = {
-    [](void* rule, BackwardStep& step) { (*static_cast<Rule*>(rule))(step); },
-    [](void* rule) { static_cast<Rule*>(rule)->~Rule(); }};
+inline constexpr RuleType kRuleType = {[](void* rule, BackwardStep& step) { (*static_cast<Rule*>(rule))(step); },
+                                       [](void* rule) { static_cast<Rule*>(rule)->~Rule(); }};
 
 /// Readies results for a new entry: each gets a handle of its own, on elements that no input owns.
 void make_recordable(std::span<Tensor> results, std::span<const Tensor* const> inputs);
@@ -60,8 +59,7 @@ inline bool wants_entry(std::span<const Tensor> results, std::span<const Tensor*
 }
 
 template <class Rule>
-void add_entry(const char* name, std::span<Tensor> results, std::span<const Tensor* const> inputs,
-               Rule rule) {
+void add_entry(const char* name, std::span<Tensor> results, std::span<const Tensor* const> inputs, Rule rule) {
   static_assert(alignof(Rule) <= alignof(Entry), "capture over-aligned objects through a pointer");
   make_recordable(results, inputs);
   Entry& entry = Entry::create(name, results, inputs, sizeof(Rule));
@@ -81,8 +79,7 @@ std::optional<Rule> rule_if_needed(Partial<Rule>& partial) {
 /// Records an op with any number of results and inputs; `rule` takes a `BackwardStep&`. An undefined
 /// input needs no gradient. `name` must outlive the results, as a string literal does.
 template <std::invocable<BackwardStep&> Rule>
-void record_many(const char* name, std::span<Tensor> results, std::span<const Tensor* const> inputs,
-                 Rule rule) {
+void record_many(const char* name, std::span<Tensor> results, std::span<const Tensor* const> inputs, Rule rule) {
   if (detail::wants_entry(results, inputs)) detail::add_entry(name, results, inputs, std::move(rule));
 }
 
@@ -99,11 +96,10 @@ template <class... Rules>
 Tensor record(const char* name, Tensor result, Partial<Rules>... partials) {
   const std::array<const Tensor*, sizeof...(Rules)> inputs = {&partials.input...};
   if (!detail::wants_entry({&result, 1}, inputs)) return result;
-  detail::add_entry(
-      name, {&result, 1}, inputs, [... rules = detail::rule_if_needed(partials)](BackwardStep& step) {
-        std::size_t input = 0;
-        ((rules && step.needs(input) ? step.give(input, (*rules)(step.grad())) : void(), ++input), ...);
-      });
+  detail::add_entry(name, {&result, 1}, inputs, [... rules = detail::rule_if_needed(partials)](BackwardStep& step) {
+    std::size_t input = 0;
+    ((rules && step.needs(input) ? step.give(input, (*rules)(step.grad())) : void(), ++input), ...);
+  });
   return result;
 }
 

@@ -41,8 +41,7 @@ Tensor make_tensor(Args&&... arguments) {
 
 void Storage::destroy(Storage* storage) { pool::release(storage, storage->block_bytes); }
 
-TensorImpl::TensorImpl(const Shape& sizes, const Shape& steps, DType type, Ref<Storage> memory,
-                       std::byte* first)
+TensorImpl::TensorImpl(const Shape& sizes, const Shape& steps, DType type, Ref<Storage> memory, std::byte* first)
     : dtype(type), data(first), storage(std::move(memory)), shape(sizes), strides(steps) {
   measure();
 }
@@ -100,8 +99,7 @@ Tensor alias(const Tensor& x, const Shape& shape, const Shape& strides, int64_t 
 }
 
 void replace_data(const Tensor& leaf, const Tensor& values) {
-  require(leaf.is_leaf() && leaf.shape() == values.shape(),
-          "only a leaf's elements can be replaced, in its shape");
+  require(leaf.is_leaf() && leaf.shape() == values.shape(), "only a leaf's elements can be replaced, in its shape");
   leaf.mark_changed();
   TensorImpl& impl = leaf.impl();
   const TensorImpl& source = values.impl();
@@ -118,8 +116,8 @@ void replace_data(const Tensor& leaf, const Tensor& values) {
 void Scalar::store(DType type, void* element) const {
   with_type(type, [&]<class T>() {
     if constexpr (std::same_as<T, std::uint8_t> || std::same_as<T, int64_t>) {
-      const bool fits = type == kUInt8 ? real_ >= 0 && real_ < 256
-                                       : kind_ != kFloat32 || (real_ >= -0x1p63 && real_ < 0x1p63);
+      const bool fits =
+          type == kUInt8 ? real_ >= 0 && real_ < 256 : kind_ != kFloat32 || (real_ >= -0x1p63 && real_ < 0x1p63);
       require(fits, "the number {} does not fit {}", real_, type);
       *static_cast<T*>(element) = kind_ == kFloat32 ? static_cast<T>(real_) : static_cast<T>(integer_);
     } else {
@@ -142,8 +140,7 @@ bool Tensor::is_sole_owner() const {
 }
 
 void Tensor::fail_undefined() {
-  fail(
-      "the tensor is undefined (was it never assigned, or is it a grad() that no backward pass has filled?)");
+  fail("the tensor is undefined (was it never assigned, or is it a grad() that no backward pass has filled?)");
 }
 
 void* Tensor::contiguous_data(DType type) const {

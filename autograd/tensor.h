@@ -83,8 +83,8 @@ class Tensor {
   template <Number T = double>
   T item() const {
     require(numel() == 1, "item: the tensor has the shape {}, not one element", shape());
-    return with_type(
-        dtype(), [this]<class Stored>() { return static_cast<T>(*reinterpret_cast<Stored*>(impl_->data)); });
+    return with_type(dtype(),
+                     [this]<class Stored>() { return static_cast<T>(*reinterpret_cast<Stored*>(impl_->data)); });
   }
   /// The elements of a contiguous tensor of type T, without a copy. They live as long as the tensor.
   template <Element T>
@@ -121,8 +121,7 @@ class Tensor {
   /// Adds this one-element tensor's gradient to the `grad` of each leaf that it depends on.
   void backward(BackwardOptions options = {}, Location where = Location::current()) const;
   /// The same for any shape, given the gradient that arrives from above.
-  void backward(const Tensor& upstream, BackwardOptions options = {},
-                Location where = Location::current()) const;
+  void backward(const Tensor& upstream, BackwardOptions options = {}, Location where = Location::current()) const;
 
   // These call the free functions of the same names, in ops/views.h.
   Tensor reshape(const Shape& sizes, Location where = Location::current()) const;

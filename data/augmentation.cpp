@@ -8,8 +8,7 @@
 namespace backtape::data {
 
 Augmentation random_shift(int64_t most, const Shape& picture) {
-  require(most >= 0 && (picture.empty() || picture.size() == 2), "random_shift: cannot shift {} by {}",
-          picture, most);
+  require(most >= 0 && (picture.empty() || picture.size() == 2), "random_shift: cannot shift {} by {}", picture, most);
   return [=](const Tensor& x, Generator& generator) {
     require(x.dim() >= (picture.empty() ? 3 : 2),
             "random_shift: a batch of shape {} needs the pictures' height and width", x.shape());
@@ -29,8 +28,8 @@ Augmentation random_shift(int64_t most, const Shape& picture) {
         std::byte* const to = detail::data(result) + plane * height * width * size;
         const std::byte* const from = detail::data(source) + plane * height * width * size;
         std::memset(to, 0, height * width * size);
-        for (int64_t y = std::max<int64_t>(down, 0);
-             y < std::min(height, height + down) && std::abs(right) < width; ++y) {
+        for (int64_t y = std::max<int64_t>(down, 0); y < std::min(height, height + down) && std::abs(right) < width;
+             ++y) {
           std::memcpy(to + (y * width + std::max<int64_t>(right, 0)) * size,
                       from + ((y - down) * width + std::max<int64_t>(-right, 0)) * size,
                       (width - std::abs(right)) * size);

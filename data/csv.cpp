@@ -72,8 +72,8 @@ std::optional<double> parse_number(std::string_view cell) {
   if (cell.starts_with('+')) cell.remove_prefix(1);
   for (const char point : {'.', ','}) {
     double value = 0;
-    const auto [end, error] = fast_float::from_chars_advanced(
-        cell.data(), cell.data() + cell.size(), value, fast_float::parse_options(fast_float::general, point));
+    const auto [end, error] = fast_float::from_chars_advanced(cell.data(), cell.data() + cell.size(), value,
+                                                              fast_float::parse_options(fast_float::general, point));
     if (error == std::errc() && end == cell.data() + cell.size()) return value;
   }
   const std::string word = lower_case(cell.substr(0, 6));
@@ -82,9 +82,8 @@ std::optional<double> parse_number(std::string_view cell) {
 }
 
 std::string csv_cell(std::string_view text) {
-  const bool is_formula = !text.empty() &&
-                          std::string_view("=+-@\t\r").find(text[0]) != std::string_view::npos &&
-                          !parse_number(text);
+  const bool is_formula =
+      !text.empty() && std::string_view("=+-@\t\r").find(text[0]) != std::string_view::npos && !parse_number(text);
   std::string cell = (is_formula ? "'" : "") + std::string(text);
   if (cell.find_first_of(",;\"\t\r\n") == std::string::npos) return cell;
   std::string quoted(csv_write(nullptr, 0, cell.data(), cell.size()), 0);

@@ -1,9 +1,10 @@
 #include <backtape/autograd/kernels/parallel.h>
-#include <backtape/autograd/kernels/table.h>
+#include <backtape/autograd/kernels/product.h>
 #include <backtape/autograd/ops.h>
 #include <backtape/data/dataset.h>
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 
 namespace backtape::data {
@@ -14,19 +15,32 @@ Tensor scaled_rows(const Tensor& x, const Tensor& rows, DType type, double scale
   const Tensor picks = detail::checked_indices(rows, x.size(0), "row");
   Tensor result = detail::allocate(x.shape().with(0, picks.numel()), type);
   const int64_t width = x.numel() / x.size(0);
-  const int64_t row_bytes = width * element_size(x.dtype());
+  const int64_t size = element_size(x.dtype());
   const kernels::MapKernel convert = kernels::of(x.dtype()).scale_to[type];
-  const auto row = [&](int64_t i) { return detail::data(x) + detail::data<int64_t>(picks)[i] * row_bytes; };
-  kernels::parallel_for(picks.numel(), picks.numel() * (100 + width / 4), [&](int64_t begin, int64_t end) {
+  const int64_t count = picks.numel();
+  // Threads split the batch as a first layer's product will, so that each later reads what it wrote.
+  const int64_t parts = x.dim() == 2 && kernels::is_long_sum(count, width)
+                            ? std::bit_floor<size_t>(width / kernels::kShortestStretch)
+                            : 1;
+  const auto gather = [=, source = detail::data(x), index = detail::data<int64_t>(picks), to = detail::data(result)](
+                          int64_t part, int64_t begin, int64_t end) {
+    const int64_t first = width * part / parts;
+    const int64_t length = width * (part + 1) / parts - first;
+    const auto piece = [&](int64_t i) { return source + (index[i] * width + first) * size; };
     // Shuffled rows come from main memory, so each is asked for well before its turn.
-    constexpr int64_t kRowsAhead = 4;
+    constexpr int64_t kRowsAhead = 6;
     for (int64_t i = begin - kRowsAhead; i < end; ++i) {
-      for (int64_t at = 0; i + kRowsAhead < end && at < std::min<int64_t>(row_bytes + 63, 1024); at += 64) {
-        __builtin_prefetch(row(i + kRowsAhead) + std::min(at, row_bytes));
+      for (int64_t at = 0; i + kRowsAhead < end && at < std::min<int64_t>(length * size + 63, 1024); at += 64) {
+        __builtin_prefetch(piece(i + kRowsAhead) + std::min(at, length * size));
       }
       if (i < begin) continue;
-      const void* const from = row(i);
-      convert(width, detail::data(result) + i * width * element_size(type), &from, scale);
+      const void* const from = piece(i);
+      convert(length, to + (i * width + first) * element_size(type), &from, scale);
+    }
+  };
+  kernels::parallel_for(parts * count, count * (100 + width / 4), [count, gather](int64_t begin, int64_t end) {
+    for (int64_t part = begin / count; part * count < end; ++part) {
+      gather(part, std::max<int64_t>(begin - part * count, 0), std::min(end - part * count, count));
     }
   });
   return result;
@@ -40,30 +54,27 @@ Dataset::Dataset(int64_t size, Fetch fetch) : size_(size), fetch_(std::move(fetc
 
 Dataset::Dataset(const Tensor& x, const Tensor& y) : Dataset(x, y, {}) {}
 
-Dataset::Dataset(const Tensor& x, const Tensor& y, Options options)
-    : Dataset(x.dim() > 0 ? x.size(0) : 0, nullptr) {
+Dataset::Dataset(const Tensor& x, const Tensor& y, Options options) : Dataset(x.dim() > 0 ? x.size(0) : 0, nullptr) {
   if (y.defined()) {
-    require(y.dim() > 0 && y.size(0) == size_, "Dataset: inputs of shape {} have targets of {}", x.shape(),
-            y.shape());
+    require(y.dim() > 0 && y.size(0) == size_, "Dataset: inputs of shape {} have targets of {}", x.shape(), y.shape());
   }
   require(is_floating(options.dtype), "Dataset: inputs cannot become {}", options.dtype);
   const bool converts = x.dtype() == kUInt8 || options.scale != 1;
   const DType type = is_floating(x.dtype()) ? x.dtype() : options.dtype;
-  fetch_ = [=, x = x.detach().contiguous(),
-            y = y.defined() ? y.detach().contiguous() : y](const Tensor& rows) {
+  fetch_ = [=, x = x.detach().contiguous(), y = y.defined() ? y.detach().contiguous() : y](const Tensor& rows) {
     return Batch{converts ? scaled_rows(x, rows, type, options.scale) : index_select(x, 0, rows),
                  y.defined() ? index_select(y, 0, rows) : y};
   };
 }
 
 Dataset Dataset::subset(const Tensor& rows) const {
-  return {rows.numel(), [fetch = fetch_, chosen = detail::checked_indices(rows, size_, "row")](
-                            const Tensor& picks) { return fetch(index_select(chosen, 0, picks)); }};
+  return {rows.numel(), [fetch = fetch_, chosen = detail::checked_indices(rows, size_, "row")](const Tensor& picks) {
+            return fetch(index_select(chosen, 0, picks));
+          }};
 }
 
 HoldOut::HoldOut(int64_t count, double fraction, std::uint64_t seed) {
-  require(fraction > 0 && fraction < 1, "the share to hold out must lie between 0 and 1, and is {}",
-          fraction);
+  require(fraction > 0 && fraction < 1, "the share to hold out must lie between 0 and 1, and is {}", fraction);
   require(count >= 2, "cannot hold out a part of {} example", count);
   Generator generator(seed);
   const Tensor order = randperm(count, generator);

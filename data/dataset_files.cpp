@@ -31,8 +31,7 @@ Tensor read_array(const fs::path& path) {
     return arrays.begin()->second;
   }
   const Tensor bytes = read_bytes(path);
-  return naming(path,
-                [&] { return bytes_of(bytes).starts_with(kNpyMagic) ? parse_npy(bytes) : parse_idx(bytes); });
+  return naming(path, [&] { return bytes_of(bytes).starts_with(kNpyMagic) ? parse_npy(bytes) : parse_idx(bytes); });
 }
 
 struct NamedArray {
@@ -45,8 +44,8 @@ Examples from_arrays(const NamedArray& inputs, const NamedArray& labels) {
   Examples examples{naming(inputs.name, [&] { return as_inputs(inputs.values); })};
   if (!labels.values.defined()) return examples;
   examples.labels = naming(labels.name, [&] { return as_labels(labels.values); });
-  require(examples.size() == labels.values.size(0), "{} holds {} examples, but {} holds {} labels",
-          inputs.name, examples.size(), labels.name, labels.values.size(0));
+  require(examples.size() == labels.values.size(0), "{} holds {} examples, but {} holds {} labels", inputs.name,
+          examples.size(), labels.name, labels.values.size(0));
   return examples;
 }
 
@@ -77,8 +76,7 @@ Examples read_class_folders(const fs::path& root, Shape size) {
     classes.push_back(folder.filename());
   }
   // Numbered files come in the order of their numbers, whatever their classes.
-  std::ranges::stable_sort(files,
-                           [](const auto& a, const auto& b) { return is_named_before(a.first, b.first); });
+  std::ranges::stable_sort(files, [](const auto& a, const auto& b) { return is_named_before(a.first, b.first); });
   if (size.empty()) {
     size = read_picture(files[0].first).shape().part(0, 2);
     if (size.numel() > int64_t{128} * 128) size = {64, 64};
@@ -108,13 +106,11 @@ Examples read_set(const SetFiles& files, const ReadOptions& options) {
   if (files.inputs.empty()) return {};
   if (fs::is_directory(files.inputs)) return read_class_folders(files.inputs, options.picture_size);
   const bool is_array = FileName(files.inputs).is_array || is_zip(files.inputs);
-  Examples examples =
-      is_array ? from_arrays({files.inputs, read_array(files.inputs)},
-                             {files.labels, files.labels.empty() ? Tensor() : read_array(files.labels)})
-               : read_table(files.inputs, options.label);
+  Examples examples = is_array ? from_arrays({files.inputs, read_array(files.inputs)},
+                                             {files.labels, files.labels.empty() ? Tensor() : read_array(files.labels)})
+                               : read_table(files.inputs, options.label);
   undo_emnist(examples, plain_name(files.inputs));
-  for (std::string& note : examples.notes)
-    note = fmt::format("{}: {}", files.inputs.filename().string(), note);
+  for (std::string& note : examples.notes) note = fmt::format("{}: {}", files.inputs.filename().string(), note);
   return examples;
 }
 
@@ -142,8 +138,7 @@ Splits read_dataset(const Path& path, const ReadOptions& options) {
   Splits splits = read_splits(naming(path, [&] { return find_dataset(path.c_str()); }), options);
   auto& [train, test] = splits;
   if (!test.labels.indices.defined() && train.size() > 0) test = {};
-  require((train.size() > 0 ? train : test).labels.indices.defined(), "{}: its examples have no labels",
-          path.c_str());
+  require((train.size() > 0 ? train : test).labels.indices.defined(), "{}: its examples have no labels", path.c_str());
   if (train.size() > 0 && test.size() > 0) {
     require(train.inputs.shape().without(0) == test.inputs.shape().without(0),
             "{}: training examples have the shape {}, and test examples {}", path.c_str(),

@@ -29,8 +29,7 @@ struct Source {
   Tensor read(const Convert& convert, bool changes_bits = true) const {
     using T = decltype(convert(Bits()));
     const std::byte* const from = detail::data(bytes) + offset;
-    const bool in_place =
-        sizeof(T) == sizeof(Bits) && reinterpret_cast<std::uintptr_t>(from) % sizeof(T) == 0;
+    const bool in_place = sizeof(T) == sizeof(Bits) && reinterpret_cast<std::uintptr_t>(from) % sizeof(T) == 0;
     Tensor result = in_place ? detail::alias(bytes, shape, detail::contiguous_strides(shape), offset)
                              : detail::allocate(shape, dtype_of<T>);
     result.impl().dtype = dtype_of<T>;
@@ -53,8 +52,7 @@ struct Source {
   template <class Bits>
   Tensor integers(bool is_signed) const {
     if (is_signed)
-      return read<Bits>([](Bits bits) -> int64_t { return static_cast<std::make_signed_t<Bits>>(bits); },
-                        false);
+      return read<Bits>([](Bits bits) -> int64_t { return static_cast<std::make_signed_t<Bits>>(bits); }, false);
     return read<Bits>([](Bits bits) {
       require(static_cast<int64_t>(bits) >= 0, "the number {} does not fit int64", bits);
       return static_cast<int64_t>(bits);
@@ -79,8 +77,7 @@ Tensor decode(const Tensor& bytes, int64_t offset, Encoding encoding, const Shap
           present < wanted ? "cut short" : "too long", shape, wanted, offset, present);
 
   const Source source{bytes, offset, big_endian && size > 1, shape};
-  if (kind == Encoding::Bool && size == 1)
-    return source.read<std::uint8_t>([](auto bits) { return bits != 0; });
+  if (kind == Encoding::Bool && size == 1) return source.read<std::uint8_t>([](auto bits) { return bits != 0; });
   if (kind == Encoding::Unsigned && size == 1) return source.as_is<std::uint8_t, std::uint8_t>();
   if (kind == Encoding::Float && size == 2) return source.read<std::uint16_t>(from_half);
   if (kind == Encoding::Float && size == 4) return source.as_is<float, std::uint32_t>();

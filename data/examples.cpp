@@ -14,8 +14,7 @@ constexpr int64_t kSmallestSide = 8;
 /// Calls `visit(band, first row)` on bands of rows, so that temporaries stay small.
 void for_bands(const Tensor& array, const auto& visit) {
   const int64_t rows = std::max<int64_t>(1, (int64_t{1} << 16) / (array.numel() / array.size(0)));
-  for (int64_t first = 0; first < array.size(0); first += rows)
-    visit(slice(array, 0, first, first + rows), first);
+  for (int64_t first = 0; first < array.size(0); first += rows) visit(slice(array, 0, first, first + rows), first);
 }
 
 void require_finite(const Tensor& array) {
@@ -71,12 +70,11 @@ Tensor as_inputs(const Tensor& array) {
 }
 
 Labels as_labels(const Tensor& array) {
-  require((array.dim() == 1 || array.dim() == 2) && array.numel() > 0,
-          "an array of shape {} does not hold labels", array.shape());
+  require((array.dim() == 1 || array.dim() == 2) && array.numel() > 0, "an array of shape {} does not hold labels",
+          array.shape());
   Tensor values = array.dim() == 2 ? select(array, 1, 0) : array;
   if (array.dim() == 2 && array.size(1) > 1) {
-    const bool is_one_hot =
-        all(sum(array == 1, 1) == 1).item<bool>() && all(sum(array != 0, 1) == 1).item<bool>();
+    const bool is_one_hot = all(sum(array == 1, 1) == 1).item<bool>() && all(sum(array != 0, 1) == 1).item<bool>();
     require(is_one_hot || (array.size(1) == 8 && array.dtype() == kInt64),
             "labels of shape {} are neither one-hot rows nor QMNIST's eight columns", array.shape());
     if (is_one_hot) values = argmax(array, 1);
@@ -103,8 +101,7 @@ Labels renumbered(const Labels& labels, const std::vector<std::string>& classes)
   std::map<std::string_view, int64_t> numbers;
   for (const std::string& name : classes) numbers.try_emplace(name, std::ssize(numbers));
   std::vector<int64_t> mapping;
-  for (const std::string& name : labels.classes)
-    mapping.push_back(numbers.contains(name) ? numbers[name] : -1);
+  for (const std::string& name : labels.classes) mapping.push_back(numbers.contains(name) ? numbers[name] : -1);
   const Tensor indices = index_select(tensor(mapping), 0, labels.indices);
   if (amin(indices).item() < 0) {
     const auto at = argmin(indices).item<int64_t>();

@@ -40,9 +40,8 @@ int64_t gunzip_into(std::string_view packed, const Tensor& out) {
   while (!packed.empty()) {
     size_t read = 0;
     size_t written = 0;
-    const auto result =
-        libdeflate_gzip_decompress_ex(decompressor.get(), packed.data(), packed.size(),
-                                      detail::data(out) + total, out.numel() - total, &read, &written);
+    const auto result = libdeflate_gzip_decompress_ex(decompressor.get(), packed.data(), packed.size(),
+                                                      detail::data(out) + total, out.numel() - total, &read, &written);
     if (result == LIBDEFLATE_INSUFFICIENT_SPACE) return -1;
     require(result == LIBDEFLATE_SUCCESS, "its gzip data is cut short or damaged");
     packed.remove_prefix(read);
@@ -103,8 +102,7 @@ void write_file(const Path& path, const std::vector<std::string_view>& parts) {
     fail("{}: cannot write it: {}", path.c_str(), error.what());
   }
   // The new name lasts through a power cut only once its folder is on disk too.
-  if (const int folder = open(fs::absolute(temporary).parent_path().c_str(), O_RDONLY | O_CLOEXEC);
-      folder >= 0) {
+  if (const int folder = open(fs::absolute(temporary).parent_path().c_str(), O_RDONLY | O_CLOEXEC); folder >= 0) {
     fsync(folder);
     close(folder);
   }

@@ -18,8 +18,7 @@ bool is_among(std::string_view word, Words words) { return std::ranges::find(wor
 
 bool holds_class_folders(const fs::path& folder) {
   return std::ranges::count_if(visible_entries(folder), [](const fs::path& entry) {
-           if (const FileName name(entry); !fs::is_directory(entry) || name.is_train || name.is_test)
-             return false;
+           if (const FileName name(entry); !fs::is_directory(entry) || name.is_train || name.is_test) return false;
            return std::ranges::any_of(visible_entries(entry), has_picture_name);
          }) >= 2;
 }
@@ -34,8 +33,7 @@ class Search {
       const FileName name(entry);
       if (!fs::is_directory(entry)) {
         // Kaggle puts each file inside a folder of its own name.
-        const bool is_wrapped = FileName(folder).is_array ||
-                                fs::path(plain_name(entry)).stem() == plain_name(folder) ||
+        const bool is_wrapped = FileName(folder).is_array || fs::path(plain_name(entry)).stem() == plain_name(folder) ||
                                 has_table_name(folder);
         if (name.is_array || name.is_table) note(entry, name, is_wrapped ? folder.parent_path() : folder);
       } else if (holds_class_folders(entry)) {
@@ -51,22 +49,19 @@ class Search {
  private:
   void note(const fs::path& entry, const FileName& name, const fs::path& home) {
     const bool is_note = entry.extension() == ".txt" && !name.is_train && !name.is_test;
-    if (is_note || (name.is_table && name.is_labels) || name.family.find("submission") != std::string::npos)
-      return;
+    if (is_note || (name.is_table && name.is_labels) || name.family.find("submission") != std::string::npos) return;
     DatasetFiles& files = found[{home, name.family}];
     SetFiles& set = name.is_test ? files.test : files.train;
     fs::path& slot = name.is_labels ? set.labels : set.inputs;
     // Of a file and its gzipped or respelled twin, the first will do.
     const bool is_twin = slot.empty() || has_table_name(slot) == name.is_table;
-    require(is_twin, "both {} and {} look like its data; name the one to read", slot.string(),
-            entry.string());
+    require(is_twin, "both {} and {} look like its data; name the one to read", slot.string(), entry.string());
     if (slot.empty()) slot = entry;
   }
 };
 
 void require_whole(const SetFiles& set) {
-  require(set.labels.empty() || !set.inputs.empty(), "the images that go with {} are missing",
-          set.labels.string());
+  require(set.labels.empty() || !set.inputs.empty(), "the images that go with {} are missing", set.labels.string());
   const FileName name(set.inputs);
   require(!name.is_array || !name.is_inputs || !set.labels.empty(), "the labels that go with {} are missing",
           set.inputs.string());
@@ -80,8 +75,7 @@ DatasetFiles only_dataset(const std::map<Search::Key, DatasetFiles>& found) {
     return files.train.inputs.empty() || files.test.inputs.empty();
   };
   if (!std::ranges::all_of(candidates, is_half)) std::erase_if(candidates, is_half);
-  require(!candidates.empty(),
-          "it holds no dataset: no IDX, CSV, NPY or NPZ files, and no folders of pictures");
+  require(!candidates.empty(), "it holds no dataset: no IDX, CSV, NPY or NPZ files, and no folders of pictures");
   std::vector<std::string> names;
   for (const auto& [train, test] : candidates) {
     const SetFiles& set = train.inputs.empty() && train.labels.empty() ? test : train;
@@ -96,8 +90,7 @@ DatasetFiles only_dataset(const std::map<Search::Key, DatasetFiles>& found) {
 
 FileName::FileName(const fs::path& path) : is_table(has_table_name(path)) {
   std::string text = plain_name(path);
-  std::ranges::replace_if(
-      text, [](char letter) { return letter == '_' || letter == '.' || letter == ' '; }, '-');
+  std::ranges::replace_if(text, [](char letter) { return letter == '_' || letter == '.' || letter == ' '; }, '-');
   for (size_t begin = 0, end = 0; begin < text.size(); begin = end + 1) {
     end = std::min(text.find('-', begin), text.size());
     const std::string_view word = std::string_view(text).substr(begin, end - begin);
@@ -117,9 +110,7 @@ bool is_named_before(const fs::path& a, const fs::path& b) {
   const auto name = [](const fs::path& path) {
     return std::string_view(path.native()).substr(path.native().rfind('/') + 1);
   };
-  const auto key = [](std::string_view text) {
-    return std::pair(text.substr(0, text.rfind('.')).size(), text);
-  };
+  const auto key = [](std::string_view text) { return std::pair(text.substr(0, text.rfind('.')).size(), text); };
   return key(name(a)) < key(name(b));
 }
 
@@ -141,8 +132,7 @@ std::vector<fs::path> visible_entries(const fs::path& folder) {
   std::vector<fs::path> entries;
   for (const fs::path& entry : fs::directory_iterator(folder, error)) {
     const std::string name = plain_name(entry);
-    if (!name.starts_with('.') && !is_among(name, {"__macosx", "thumbs.db", "desktop.ini"}))
-      entries.push_back(entry);
+    if (!name.starts_with('.') && !is_among(name, {"__macosx", "thumbs.db", "desktop.ini"})) entries.push_back(entry);
   }
   require(!error, "cannot list {}: {}", folder.string(), error.message());
   std::ranges::sort(entries);

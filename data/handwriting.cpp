@@ -31,9 +31,7 @@ Tensor slide(Tensor (*pool)(const Input&, int64_t, const PoolOptions&), const Te
   return pool(pool(plane, 2 * reach + 1, {.stride = 1}).mT(), 2 * reach + 1, {.stride = 1}).mT();
 }
 
-Tensor blurred(const Tensor& plane, int64_t reach) {
-  return slide(avg_pool1d, extended(plane, reach), reach);
-}
+Tensor blurred(const Tensor& plane, int64_t reach) { return slide(avg_pool1d, extended(plane, reach), reach); }
 
 /// How far each pixel stands out from the paper around it.
 Tensor ink_of(const Tensor& picture) {
@@ -48,15 +46,13 @@ Tensor ink_of(const Tensor& picture) {
   Tensor best;
   double skew = 0;
   for (const Tensor& channel : unbind(picture[{Ellipsis, Slice(0, 3)}], 2)) {
-    const Tensor plane =
-        solid_share == 1 ? channel.contiguous() : where(is_solid, channel, median(channel[is_solid]));
+    const Tensor plane = solid_share == 1 ? channel.contiguous() : where(is_solid, channel, median(channel[is_solid]));
     const double own = sum(pow(plane - blurred(plane, reach), 3)).item();
     if (!best.defined() || std::abs(own) > std::abs(skew)) std::tie(best, skew) = std::pair(plane, own);
   }
   // Closing the dark gaps that are narrower than the window leaves the paper, with its light and shadows.
   const Tensor dark_on_light = skew < 0 ? best : 1 - best;
-  const Tensor paper =
-      -slide(max_pool1d, -slide(max_pool1d, extended(dark_on_light, 2 * reach), reach), reach);
+  const Tensor paper = -slide(max_pool1d, -slide(max_pool1d, extended(dark_on_light, 2 * reach), reach), reach);
   return (paper - dark_on_light) / (skew < 0 ? maximum(paper, 0.3) : ones_like(paper));
 }
 
@@ -68,8 +64,7 @@ struct Blot {
 
   int64_t size() const { return std::max(high[0] - low[0], high[1] - low[1]); }
   int64_t gap_to(const Blot& other) const {
-    return std::max(
-        {low[0] - other.high[0], other.low[0] - high[0], low[1] - other.high[1], other.low[1] - high[1]});
+    return std::max({low[0] - other.high[0], other.low[0] - high[0], low[1] - other.high[1], other.low[1] - high[1]});
   }
 };
 
@@ -131,8 +126,7 @@ Tensor thickened(const Tensor& character) {
 
 /// The picture with its longer side at the given length.
 Tensor fitted(const Tensor& picture, int64_t longest) {
-  const double factor =
-      static_cast<double>(longest) / static_cast<double>(std::max(picture.size(0), picture.size(1)));
+  const double factor = static_cast<double>(longest) / static_cast<double>(std::max(picture.size(0), picture.size(1)));
   const auto scaled = [&](int64_t axis) {
     return std::max<int64_t>(1, std::llround(factor * static_cast<double>(picture.size(axis))));
   };

@@ -12,19 +12,16 @@ DataLoader::DataLoader(Dataset dataset, LoaderOptions options)
   require(!options_.drop_last || options_.batch <= dataset_.size(),
           "DataLoader: {} examples do not fill one batch of {}", dataset_.size(), options_.batch);
   options_.batch = std::min(options_.batch, dataset_.size());
-  if (options_.shuffle || options_.augment)
-    position_.seed = options_.seed ? *options_.seed : default_generator()();
+  if (options_.shuffle || options_.augment) position_.seed = options_.seed ? *options_.seed : default_generator()();
 }
 
 int64_t DataLoader::size() const {
-  return options_.drop_last ? dataset_.size() / options_.batch
-                            : detail::ceil_div(dataset_.size(), options_.batch);
+  return options_.drop_last ? dataset_.size() / options_.batch : detail::ceil_div(dataset_.size(), options_.batch);
 }
 
 void DataLoader::seek(const Position& position) {
   require(position.epoch >= 0 && position.batch >= 0 && position.batch < size(),
-          "DataLoader: there is no batch {} of epoch {}; an epoch has {}", position.batch, position.epoch,
-          size());
+          "DataLoader: there is no batch {} of epoch {}; an epoch has {}", position.batch, position.epoch, size());
   position_ = position;
   if (options_.shuffle) order_ = Tensor();
 }

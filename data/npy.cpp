@@ -61,8 +61,7 @@ Tensor parse_npy(const Tensor& bytes) {
   const std::string_view file = bytes_of(bytes);
   require(file.starts_with(kNpyMagic), "it is not an NPY file");
   require(file.size() >= 12, "it is cut short inside its header");
-  require(file[6] >= 1 && file[6] <= 3, "the NPY version at offset 6 is {}, not 1, 2 or 3",
-          static_cast<int>(file[6]));
+  require(file[6] >= 1 && file[6] <= 3, "the NPY version at offset 6 is {}, not 1, 2 or 3", static_cast<int>(file[6]));
   const size_t start = file[6] == 1 ? 10 : 12;
   size_t length = 0;
   for (size_t at = start; at-- > 8;) length = length << 8 | static_cast<std::uint8_t>(file[at]);
@@ -77,8 +76,7 @@ Tensor parse_npy(const Tensor& bytes) {
           "the 'fortran_order' in its header is damaged");
   const Tensor array = decode(bytes, static_cast<int64_t>(start + length), encoding, shape);
   Shape order;
-  for (int64_t axis = 0; axis < shape.size(); ++axis)
-    order.push_back(is_fortran ? shape.size() - 1 - axis : axis);
+  for (int64_t axis = 0; axis < shape.size(); ++axis) order.push_back(is_fortran ? shape.size() - 1 - axis : axis);
   return detail::alias(array, shape, detail::strides_in_order(shape, order));
 }
 
@@ -92,8 +90,8 @@ std::string npy_header(const Tensor& array) {
   std::string sizes;
   for (const int64_t size : array.shape()) sizes += fmt::format("{},", size);
   std::string text =
-      fmt::format("{{'descr': '{}{}{}', 'fortran_order': False, 'shape': ({}), }}",
-                  encoding.size == 1 ? '|' : '<', static_cast<char>(encoding.kind), encoding.size, sizes);
+      fmt::format("{{'descr': '{}{}{}', 'fortran_order': False, 'shape': ({}), }}", encoding.size == 1 ? '|' : '<',
+                  static_cast<char>(encoding.kind), encoding.size, sizes);
   text.resize((text.size() + 10) / 64 * 64 + 53, ' ');  // the data starts at a multiple of 64
   text += '\n';
   return std::string(kNpyMagic) +

@@ -24,8 +24,7 @@ Archive open_archive(const Path& path, int flags) {
 }
 
 Tensor read_member(zip_t* archive, const zip_stat_t& member) {
-  const std::unique_ptr<zip_file_t, int (*)(zip_file_t*)> file(zip_fopen_index(archive, member.index, 0),
-                                                               zip_fclose);
+  const std::unique_ptr<zip_file_t, int (*)(zip_file_t*)> file(zip_fopen_index(archive, member.index, 0), zip_fclose);
   if (!file) fail("{}", zip_strerror(archive));
   Tensor bytes = detail::allocate({member.size}, kUInt8);
   char beyond = 0;  // reading on to the end makes the library verify the checksum
@@ -67,15 +66,12 @@ void write_npz(const Path& path, const NamedTensors& arrays, bool compressed) {
     members.reserve(arrays.size());
     Archive archive = open_archive(path, ZIP_CREATE | ZIP_TRUNCATE);  // it writes under a temporary name
     for (const auto& [name, array] : arrays) {
-      const std::string& bytes =
-          members.emplace_back(npy_header(array).append(bytes_of(detail::row_major(array))));
+      const std::string& bytes = members.emplace_back(npy_header(array).append(bytes_of(detail::row_major(array))));
       zip_source_t* const source = zip_source_buffer(archive.get(), bytes.data(), bytes.size(), 0);
-      const zip_int64_t index =
-          zip_file_add(archive.get(), (name + ".npy").c_str(), source, ZIP_FL_ENC_UTF_8);
+      const zip_int64_t index = zip_file_add(archive.get(), (name + ".npy").c_str(), source, ZIP_FL_ENC_UTF_8);
       if (index < 0) zip_source_free(source);
-      if (index < 0 ||
-          zip_set_file_compression(archive.get(), index, compressed ? ZIP_CM_DEFLATE : ZIP_CM_STORE,
-                                   compressed ? 6 : 0) != 0) {
+      if (index < 0 || zip_set_file_compression(archive.get(), index, compressed ? ZIP_CM_DEFLATE : ZIP_CM_STORE,
+                                                compressed ? 6 : 0) != 0) {
         fail("{}", zip_strerror(archive.get()));
       }
     }

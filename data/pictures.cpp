@@ -16,8 +16,8 @@ const unsigned char* unsigned_bytes(std::string_view bytes) {
 }
 
 Tensor allocate_picture(int64_t height, int64_t width) {
-  require(height * width <= kMaxPicturePixels, "it is {} × {} pixels, and the limit is {} million", width,
-          height, kMaxPicturePixels / 1'000'000);
+  require(height * width <= kMaxPicturePixels, "it is {} × {} pixels, and the limit is {} million", width, height,
+          kMaxPicturePixels / 1'000'000);
   return detail::allocate({height, width, 4}, kUInt8);
 }
 
@@ -25,8 +25,8 @@ Tensor decode_png(std::string_view bytes) {
   png_image image{};
   image.version = PNG_IMAGE_VERSION;
   const std::unique_ptr<png_image, void (*)(png_image*)> closer(&image, png_image_free);
-  require(png_image_begin_read_from_memory(&image, bytes.data(), bytes.size()) != 0,
-          "it is a damaged PNG file: {}", image.message);
+  require(png_image_begin_read_from_memory(&image, bytes.data(), bytes.size()) != 0, "it is a damaged PNG file: {}",
+          image.message);
   image.format = PNG_FORMAT_RGBA;
   image.flags |= PNG_IMAGE_FLAG_16BIT_sRGB;
   Tensor picture = allocate_picture(image.height, image.width);
@@ -44,14 +44,12 @@ Tensor decode_jpeg(std::string_view bytes) {
   int height = 0;
   int sampling = 0;
   int colours = 0;
-  check(tjDecompressHeader3(decoder.get(), unsigned_bytes(bytes), bytes.size(), &width, &height, &sampling,
-                            &colours));
+  check(tjDecompressHeader3(decoder.get(), unsigned_bytes(bytes), bytes.size(), &width, &height, &sampling, &colours));
   require(width > 0 && height > 0, "it is a JPEG file without a picture");
   const bool is_print = colours == TJCS_CMYK || colours == TJCS_YCCK;
   Tensor picture = allocate_picture(height, width);
-  check(tjDecompress2(decoder.get(), unsigned_bytes(bytes), bytes.size(),
-                      detail::data<unsigned char>(picture), width, 0, height,
-                      is_print ? TJPF_CMYK : TJPF_RGBA, TJFLAG_LIMITSCANS | TJFLAG_STOPONWARNING));
+  check(tjDecompress2(decoder.get(), unsigned_bytes(bytes), bytes.size(), detail::data<unsigned char>(picture), width,
+                      0, height, is_print ? TJPF_CMYK : TJPF_RGBA, TJFLAG_LIMITSCANS | TJFLAG_STOPONWARNING));
   if (!is_print) return picture;
   for (const Tensor& row : unbind(picture))
     row.copy_(row.to(kFloat32) * row[{Slice(), Slice(3)}] / 255);  // inks are stored inverted
@@ -62,14 +60,11 @@ Tensor decode_jpeg(std::string_view bytes) {
 /// Turns a picture as the orientation tag in a JPEG file or an EXIF block says.
 Tensor upright(const Tensor& picture, std::string_view tagged) {
   const std::unique_ptr<ExifData, void (*)(ExifData*)> exif(
-      exif_data_new_from_data(unsigned_bytes(tagged),
-                              static_cast<unsigned>(std::min<size_t>(tagged.size(), 1 << 20))),
+      exif_data_new_from_data(unsigned_bytes(tagged), static_cast<unsigned>(std::min<size_t>(tagged.size(), 1 << 20))),
       exif_data_unref);
-  const ExifEntry* entry =
-      exif ? exif_content_get_entry(exif->ifd[EXIF_IFD_0], EXIF_TAG_ORIENTATION) : nullptr;
-  const int tag = entry != nullptr && entry->size >= 2
-                      ? exif_get_short(entry->data, exif_data_get_byte_order(exif.get()))
-                      : 1;
+  const ExifEntry* entry = exif ? exif_content_get_entry(exif->ifd[EXIF_IFD_0], EXIF_TAG_ORIENTATION) : nullptr;
+  const int tag =
+      entry != nullptr && entry->size >= 2 ? exif_get_short(entry->data, exif_data_get_byte_order(exif.get())) : 1;
   if (tag < 2 || tag > 8) return picture;
   const Tensor turned = tag >= 5 ? picture.transpose(0, 1) : picture;
   const Shape mirrored[] = {{}, {1}, {0, 1}, {0}};
@@ -88,8 +83,7 @@ Tensor area_weights(int64_t to, int64_t from) {
 Tensor resize_rows(const Tensor& picture, int64_t height) {
   const int64_t from = picture.size(0);
   if (picture.numel() <= 1 << 18 && from <= 1024)
-    return matmul(area_weights(height, from), picture.to(kFloat32).flatten(1))
-        .reshape(picture.shape().with(0, height));
+    return matmul(area_weights(height, from), picture.to(kFloat32).flatten(1)).reshape(picture.shape().with(0, height));
   std::vector<Tensor> rows;
   for (int64_t row = 0; row < height; ++row) {
     const int64_t first = row * from / height;
@@ -121,20 +115,17 @@ Tensor read_picture(const Path& path) {
 std::string png_bytes(const Tensor& picture) {
   require(picture.dtype() == kUInt8 &&
               (picture.dim() == 2 || (picture.dim() == 3 && (picture.size(2) == 3 || picture.size(2) == 4))),
-          "a picture is uint8 [height, width] or [height, width, 3 or 4], not {} {}", picture.dtype(),
-          picture.shape());
+          "a picture is uint8 [height, width] or [height, width, 3 or 4], not {} {}", picture.dtype(), picture.shape());
   png_image image{};
   image.version = PNG_IMAGE_VERSION;
   image.height = picture.size(0);
   image.width = picture.size(1);
-  image.format = picture.dim() == 2     ? PNG_FORMAT_GRAY
-                 : picture.size(2) == 3 ? PNG_FORMAT_RGB
-                                        : PNG_FORMAT_RGBA;
+  image.format = picture.dim() == 2 ? PNG_FORMAT_GRAY : picture.size(2) == 3 ? PNG_FORMAT_RGB : PNG_FORMAT_RGBA;
   png_alloc_size_t size = PNG_IMAGE_PNG_SIZE_MAX(image);
   std::string bytes(size, 0);
-  require(png_image_write_to_memory(&image, bytes.data(), &size, 0, detail::data(picture.contiguous()), 0,
-                                    nullptr) != 0,
-          "cannot make a PNG of {}: {}", picture.shape(), image.message);
+  require(
+      png_image_write_to_memory(&image, bytes.data(), &size, 0, detail::data(picture.contiguous()), 0, nullptr) != 0,
+      "cannot make a PNG of {}: {}", picture.shape(), image.message);
   bytes.resize(size);
   return bytes;
 }

@@ -85,16 +85,14 @@ TensorFile read_tensors(const json& header, std::string_view body) {
       if (!description.is_null()) description.get_to(file.metadata);
       continue;
     }
-    const Shape range =
-        naming(name, [&entry = description] { return whole_numbers(entry.at("data_offsets")); });
+    const Shape range = naming(name, [&entry = description] { return whole_numbers(entry.at("data_offsets")); });
     require(range.size() == 2 && range[0] <= range[1], "{}: {} is not a range of bytes", name, range);
     list.push_back({range[0], range[1], name, &description});
   }
   std::ranges::sort(list, {}, [](const Stored& stored) { return std::pair(stored.begin, stored.end); });
   int64_t covered = 0;
   for (const Stored& stored : list) {
-    require(stored.begin == covered, "{} starts at byte {} of the data, not {}", stored.name, stored.begin,
-            covered);
+    require(stored.begin == covered, "{} starts at byte {} of the data, not {}", stored.name, stored.begin, covered);
     require(stored.end <= std::ssize(body), "it is cut short: {} ends at byte {} of the data, which has {}",
             stored.name, stored.end, body.size());
     file.tensors[stored.name] = naming(stored.name, [&] { return read_tensor(body, stored); });
@@ -109,16 +107,14 @@ TensorFile read_tensors(const json& header, std::string_view body) {
 TensorFile parse_safetensors(const Tensor& bytes) {
   const std::string_view file = bytes_of(bytes);
   require(file.size() > 8 && file[8] == '{', "it is not a safetensors file{}",
-          file.starts_with("PK") ? "; save PyTorch weights with safetensors.torch.save_file, not torch.save"
-                                 : "");
+          file.starts_with("PK") ? "; save PyTorch weights with safetensors.torch.save_file, not torch.save" : "");
   std::uint64_t length = 0;
   std::memcpy(&length, file.data(), sizeof length);
-  require(length <= kMaxHeaderBytes, "its header claims {} bytes, and the limit is {}", length,
-          kMaxHeaderBytes);
+  require(length <= kMaxHeaderBytes, "its header claims {} bytes, and the limit is {}", length, kMaxHeaderBytes);
   require(length <= file.size() - 8, "it is cut short inside its header of {} bytes", length);
   HeaderGuard guard;
-  require(json::sax_parse(file.substr(8, length), &guard),
-          "its header is nested too deeply, or has over {} items", kMaxHeaderItems);
+  require(json::sax_parse(file.substr(8, length), &guard), "its header is nested too deeply, or has over {} items",
+          kMaxHeaderItems);
   try {
     return read_tensors(json::parse(file.substr(8, length)), file.substr(8 + length));
   } catch (const json::exception& error) {
@@ -134,8 +130,7 @@ TensorFile read_safetensors(const Path& path) {
 void write_safetensors(const Path& path, const TensorFile& file) {
   // Wider elements come first, which aligns every tensor for readers that map the file.
   std::vector<std::pair<std::string, Tensor>> tensors(file.tensors.begin(), file.tensors.end());
-  std::ranges::stable_sort(tensors, {},
-                           [](const auto& named) { return -element_size(named.second.dtype()); });
+  std::ranges::stable_sort(tensors, {}, [](const auto& named) { return -element_size(named.second.dtype()); });
   json header = json::object();
   if (!file.metadata.empty()) header[kMetadata] = file.metadata;
   std::vector<std::string_view> parts(2);

@@ -38,23 +38,20 @@ class LabelColumn {
  private:
   std::string admit(std::string_view cell, int64_t line) {
     if (cell.empty()) return fmt::format("line {} has no label", line);
-    if (!is_utf8(cell))
-      return fmt::format("the label on line {} is not UTF-8; save the table as \"CSV UTF-8\"", line);
+    if (!is_utf8(cell)) return fmt::format("the label on line {} is not UTF-8; save the table as \"CSV UTF-8\"", line);
     if (names_.size() == kMaxClasses)
       return fmt::format("by line {} there are more than {} classes", line, kMaxClasses);
     std::string& name = names_.emplace_back(cell);
-    if (const auto number = parse_number(cell);
-        number && std::isalpha(static_cast<unsigned char>(cell.back())) == 0) {
+    if (const auto number = parse_number(cell); number && std::isalpha(static_cast<unsigned char>(cell.back())) == 0) {
       if (*number != std::floor(*number) || std::abs(*number) > 0x1p53)
         return fmt::format("the label {} on line {} is not a class", cell, line);
       name = std::to_string(static_cast<int64_t>(*number));
     }
     // Single letters are classes in either case.
-    const std::string& first =
-        spellings_.try_emplace(name.size() > 1 ? lower_case(name) : name, name).first->second;
-    return first == name ? ""
-                         : fmt::format(R"(the label "{}" on line {} differs from "{}" only in letter case)",
-                                       name, line, first);
+    const std::string& first = spellings_.try_emplace(name.size() > 1 ? lower_case(name) : name, name).first->second;
+    return first == name
+               ? ""
+               : fmt::format(R"(the label "{}" on line {} differs from "{}" only in letter case)", name, line, first);
   }
 
   std::map<std::string, int64_t, std::less<>> numbers_;
@@ -76,10 +73,10 @@ class TableReader {
 
   void add_row(Cells cells, int64_t line) {
     if (line < layout_.first_line) return;
-    const bool has_extra = cells.size() > layout_.end &&
-                           !std::ranges::all_of(cells.subspan(layout_.end), &std::string_view::empty);
-    require(cells.size() >= layout_.end && !has_extra, "line {} has {} cells, and the table has {} columns",
-            line, cells.size(), layout_.end);
+    const bool has_extra =
+        cells.size() > layout_.end && !std::ranges::all_of(cells.subspan(layout_.end), &std::string_view::empty);
+    require(cells.size() >= layout_.end && !has_extra, "line {} has {} cells, and the table has {} columns", line,
+            cells.size(), layout_.end);
     float* value = detail::data<float>(band_) + band_rows_ * band_.size(1);
     for (const size_t column : features_) {
       const std::string_view cell = cells[column];
@@ -126,8 +123,7 @@ class TableReader {
     const std::optional<double> number = parse_number(cell);
     if (!number || !(std::abs(*number) <= FLT_MAX))
       fail("{} is {}", place(), cell.empty() ? "missing" : "not a finite number");
-    if (cell.size() <= 3 && *number == std::floor(*number) && *number >= 10)
-      return static_cast<float>(*number);
+    if (cell.size() <= 3 && *number == std::floor(*number) && *number >= 10) return static_cast<float>(*number);
     if (const size_t comma = cell.find(','); comma != std::string_view::npos) {
       const size_t digits = cell.find_first_not_of("+-");
       const bool could_group = cell.size() == comma + 4 && comma - digits <= 3 && cell[digits] != '0';
@@ -153,8 +149,7 @@ class TableReader {
                                          labels_[1].fault.empty() ? labels_[1].classes() : 0);
     if ((first > 1) != (last > 1)) return first > 1;
     // Beside pixels, the label is the column with far fewer values.
-    if (first > 1 && is_picture_width(features_.size() - 1) &&
-        std::max(first, last) > 2 * std::min(first, last))
+    if (first > 1 && is_picture_width(features_.size() - 1) && std::max(first, last) > 2 * std::min(first, last))
       return first < last;
     fail(
         "{} the first {} the last column could hold the classes; name the label's column (--label NAME, "
@@ -199,8 +194,7 @@ Examples read_pieces(const std::function<std::string_view()>& next, const std::s
 Examples parse_table(std::string_view text, const std::string& label) {
   return read_pieces(
       [&] {
-        return std::exchange(text, text.substr(std::min(text.size(), TextFile::kPiece)))
-            .substr(0, TextFile::kPiece);
+        return std::exchange(text, text.substr(std::min(text.size(), TextFile::kPiece))).substr(0, TextFile::kPiece);
       },
       label);
 }

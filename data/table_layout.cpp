@@ -14,12 +14,9 @@ struct SampleRow {
   int64_t line;
   std::vector<std::string> cells;  // without empty ones at the end
 
-  std::string_view at(size_t column) const {
-    return column < cells.size() ? cells[column] : std::string_view();
-  }
+  std::string_view at(size_t column) const { return column < cells.size() ? cells[column] : std::string_view(); }
   int64_t numbers() const {
-    return std::ranges::count_if(cells,
-                                 [](const std::string& cell) { return parse_number(cell).has_value(); });
+    return std::ranges::count_if(cells, [](const std::string& cell) { return parse_number(cell).has_value(); });
   }
   size_t filled() const { return cells.size() - std::ranges::count(cells, ""); }
 };
@@ -51,8 +48,8 @@ struct Sample {
   /// Whether most of the later rows have a number in this column.
   bool is_numeric(size_t column) const {
     const auto later = std::span(rows).subspan(rows.size() / 2);
-    return 2 * std::ranges::count_if(
-                   later, [&](const SampleRow& row) { return parse_number(row.at(column)).has_value(); }) >=
+    return 2 * std::ranges::count_if(later,
+                                     [&](const SampleRow& row) { return parse_number(row.at(column)).has_value(); }) >=
            std::ssize(later);
   }
 
@@ -80,9 +77,8 @@ bool counts_columns(const SampleRow& row) {
 
 /// The first row that is neither a title nor a header. A damaged row counts, so that it is reported.
 size_t find_first_data_row(const Sample& sample, const std::vector<size_t>& text_columns) {
-  const bool has_fractions = std::ranges::any_of(sample.rows, [](const SampleRow& row) {
-    return row.cells[0].find_first_of(".,") != std::string::npos;
-  });
+  const bool has_fractions = std::ranges::any_of(
+      sample.rows, [](const SampleRow& row) { return row.cells[0].find_first_of(".,") != std::string::npos; });
   bool after_header = false;
   for (size_t i = 0; i < sample.rows.size(); ++i) {
     const SampleRow& row = sample.rows[i];
@@ -91,8 +87,7 @@ size_t find_first_data_row(const Sample& sample, const std::vector<size_t>& text
     });
     if (after_header && !names_label) return i;
     const bool starts_with_number = parse_number(row.cells[0]).has_value();
-    if (row.filled() <= 2 && row.filled() < sample.width && !starts_with_number && !names_label)
-      continue;  // a title
+    if (row.filled() <= 2 && row.filled() < sample.width && !starts_with_number && !names_label) continue;  // a title
 
     const bool counts =
         counts_columns(row) && (row.numbers() > 8 || row.numbers() < std::ssize(row.cells) || has_fractions);
@@ -134,8 +129,7 @@ std::vector<size_t> find_labels(const TableLayout& layout, const std::vector<siz
   if (!label.empty()) {
     if (!named(label).empty()) return named(label);
     if (lower_case(label) == "none") return {};
-    require(lower_case(label) == "first" || lower_case(label) == "last", "it has no column named \"{}\"",
-            label);
+    require(lower_case(label) == "first" || lower_case(label) == "last", "it has no column named \"{}\"", label);
     return {lower_case(label) == "first" ? layout.begin : layout.end - 1};
   }
   for (const std::string_view name : kLabelNames) {
@@ -154,8 +148,7 @@ bool is_picture_width(size_t columns) {
 }
 
 std::string TableLayout::describe(size_t column) const {
-  return fmt::format("column {}", column + 1) +
-         (column < names.size() ? fmt::format(" (\"{}\")", names[column]) : "");
+  return fmt::format("column {}", column + 1) + (column < names.size() ? fmt::format(" (\"{}\")", names[column]) : "");
 }
 
 TableLayout find_layout(std::string_view text, bool is_whole, const std::string& label) {
@@ -165,8 +158,7 @@ TableLayout find_layout(std::string_view text, bool is_whole, const std::string&
   for (const char separator : {'\t', '|', ' ', ','}) {
     Sample other(text, is_whole, separator);
     const bool splits_decimals = separator == ',' && sample.separator != ' ' && sample.numbers > 0 &&
-                                 sample.fault.empty() &&
-                                 2 * sample.numbers >= static_cast<int64_t>(sample.rows.size());
+                                 sample.fault.empty() && 2 * sample.numbers >= static_cast<int64_t>(sample.rows.size());
     if ((other.numbers > sample.numbers && !splits_decimals) || (separator == ',' && sample.numbers == 0))
       sample = std::move(other);
   }
@@ -185,8 +177,7 @@ TableLayout find_layout(std::string_view text, bool is_whole, const std::string&
                      .labels = {},
                      .notes = {}};
   size_t titles = first;
-  if (first > 0 && sample.rows[first - 1].filled() + 1 >= sample.width &&
-      sample.rows[first - 1].cells.size() > 1) {
+  if (first > 0 && sample.rows[first - 1].filled() + 1 >= sample.width && sample.rows[first - 1].cells.size() > 1) {
     layout.names = sample.rows[--titles].cells;
     if (layout.names.size() < sample.width)
       layout.names.insert(layout.names.begin(), "");  // R leaves its row names unnamed
@@ -194,8 +185,7 @@ TableLayout find_layout(std::string_view text, bool is_whole, const std::string&
     layout.notes.push_back(fmt::format("line {} is the header", sample.rows[titles].line));
   }
   if (titles > 0)
-    layout.notes.push_back(
-        fmt::format("the text up to line {} is taken for a title", sample.rows[titles - 1].line));
+    layout.notes.push_back(fmt::format("the text up to line {} is taken for a title", sample.rows[titles - 1].line));
   if (layout.end > 2 && is_index(layout, std::span(sample.rows).subspan(first))) {
     layout.notes.push_back(layout.describe(layout.begin++) + " is taken for an index, and left out");
     std::erase(text_columns, 0);

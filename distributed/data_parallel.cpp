@@ -7,8 +7,7 @@
 
 namespace backtape::distributed {
 
-DataParallel::DataParallel(World& world, nn::Module& model, data::DataLoader& loader,
-                           DataParallelOptions options)
+DataParallel::DataParallel(World& world, nn::Module& model, data::DataLoader& loader, DataParallelOptions options)
     : world_(world), model_(model), loader_(loader) {
   if (world.size() == 1) return;
   std::string outline = fmt::format("{} {}", loader.dataset().size(), loader.size());
@@ -65,18 +64,15 @@ void DataParallel::take(Member& member, const Tensor& gradient) {
   if (detail::context.after_backward == nullptr) return;  // a functional `grad` stays local
   require(!member.has_arrived && gradient.dtype() == member.slot.dtype(),
           "DataParallel: a backward pass failed or was nested, or the model changed its type");
-  if (!std::exchange(in_backward_, true))
-    detail::context.after_backward->emplace_back([this] { finish_backward(); });
-  detail::map_into(member.slot, {kernels::of(gradient.dtype()).scale_to[gradient.dtype()], loader_.share()},
-                   gradient);
+  if (!std::exchange(in_backward_, true)) detail::context.after_backward->emplace_back([this] { finish_backward(); });
+  detail::map_into(member.slot, {kernels::of(gradient.dtype()).scale_to[gradient.dtype()], loader_.share()}, gradient);
   member.reached.fill_(1);
   member.earlier = member.parameter.grad();
   member.parameter.set_grad({});
   member.has_arrived = true;
   ++buckets_[member.bucket].arrived;
   // Every rank must start the buckets in one order.
-  while (buckets_sent_ < buckets_.size() &&
-         buckets_[buckets_sent_].arrived == buckets_[buckets_sent_].members) {
+  while (buckets_sent_ < buckets_.size() && buckets_[buckets_sent_].arrived == buckets_[buckets_sent_].members) {
     world_.start_sum(buckets_[buckets_sent_++].values);
   }
   world_.poll();

@@ -90,8 +90,7 @@ World::~World() {
 }
 
 void World::start_sum(const Tensor& values) {
-  require(is_floating(values.dtype()) && values.is_contiguous(),
-          "World: only contiguous float tensors can be summed");
+  require(is_floating(values.dtype()) && values.is_contiguous(), "World: only contiguous float tensors can be summed");
   if (!mpi_) return;
   values.mark_changed();
   check(MPI_Iallreduce(MPI_IN_PLACE, detail::data(values), count_of(values.numel()),
@@ -109,8 +108,8 @@ void World::finish() {
     int has_left = 0;
     check(MPI_Test(&mpi_->farewell, &has_left, MPI_STATUS_IGNORE));
     mpi_->is_broken = has_left != 0 && mpi_->neighbours_operations < mpi_->operations;
-    require(!mpi_->is_broken, "rank {} has left the job, and rank {} still needs it",
-            (rank_ + size_ - 1) % size_, rank_);
+    require(!mpi_->is_broken, "rank {} has left the job, and rank {} still needs it", (rank_ + size_ - 1) % size_,
+            rank_);
   }
   mpi_->requests.clear();
   mpi_->buffers.clear();
@@ -124,8 +123,7 @@ void World::sum(const Tensor& values) {
 void World::broadcast(const Tensor& values) {
   if (!mpi_) return;
   const Tensor plain = values.detach().contiguous();
-  check(MPI_Ibcast(detail::data(plain), count_of(plain.nbytes()), MPI_BYTE, 0, mpi_->ranks,
-                   mpi_->next_request(plain)));
+  check(MPI_Ibcast(detail::data(plain), count_of(plain.nbytes()), MPI_BYTE, 0, mpi_->ranks, mpi_->next_request(plain)));
   finish();
   values.detach().copy_(plain);
 }

@@ -16,8 +16,8 @@ double clip_grad_norm_(const std::vector<Tensor>& params, double max_norm) {
     squares += std::isinf(quick) ? sum(square(parameter.grad().to(kFloat64))).item() : quick;
   }
   const double length = std::sqrt(squares);
-  require(std::isfinite(length),
-          "clip_grad_norm_: the gradients' norm is {}; an AnomalyGuard finds the op at fault", length);
+  require(std::isfinite(length), "clip_grad_norm_: the gradients' norm is {}; an AnomalyGuard finds the op at fault",
+          length);
   const double factor = max_norm / (length + 1e-6);
   for (const Tensor& parameter : params) {
     if (Tensor gradient = parameter.grad(); gradient.defined() && factor < 1) gradient *= factor;

@@ -57,11 +57,10 @@ void mark_listed(const Tensor& parameter) {
 }
 
 void require_no_stray_parameter() {
-  require(
-      seen.unlisted == 0 || seen.unlisted != detail::context.backward_count,
-      "the parameter {} gets a gradient, but its layer is not part of any model that is trained. Register "
-      "it, as in `Linear& fc = add(\"fc\", Linear(...))`, or freeze it with requires_grad_(false)",
-      seen.stray);
+  require(seen.unlisted == 0 || seen.unlisted != detail::context.backward_count,
+          "the parameter {} gets a gradient, but its layer is not part of any model that is trained. Register "
+          "it, as in `Linear& fc = add(\"fc\", Linear(...))`, or freeze it with requires_grad_(false)",
+          seen.stray);
 }
 
 }  // namespace backtape::nn

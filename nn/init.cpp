@@ -8,8 +8,7 @@ namespace {
 
 /// The weights that meet in one output (axis 0) or leave one input (axis 1).
 double fan(const Tensor& weight, int64_t axis) {
-  require(weight.dim() >= 2, "init: a weight has at least two axes, and this has the shape {}",
-          weight.shape());
+  require(weight.dim() >= 2, "init: a weight has at least two axes, and this has the shape {}", weight.shape());
   return static_cast<double>(std::max<int64_t>(weight.shape().without(axis).numel(), 1));
 }
 
@@ -43,8 +42,6 @@ void xavier_normal_(const Tensor& weight, double gain) { normal_(weight, 0, xavi
 void kaiming_uniform_(const Tensor& weight, double slope) {
   uniform_with_deviation(weight, kaiming_deviation(weight, slope));
 }
-void kaiming_normal_(const Tensor& weight, double slope) {
-  normal_(weight, 0, kaiming_deviation(weight, slope));
-}
+void kaiming_normal_(const Tensor& weight, double slope) { normal_(weight, 0, kaiming_deviation(weight, slope)); }
 
 }  // namespace backtape::nn::init

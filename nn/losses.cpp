@@ -25,8 +25,7 @@ Tensor weighted_surprise(const Tensor& log_p, const Tensor& weights) {
   return -sum(weights * where(weights == 0 && isinf(log_p), 0, log_p), -1);
 }
 
-Tensor with_labels(const Tensor& log_p, const Tensor& labels, const Tensor& weight,
-                   const ClassLossOptions& options) {
+Tensor with_labels(const Tensor& log_p, const Tensor& labels, const Tensor& weight, const ClassLossOptions& options) {
   const int64_t classes = log_p.size(1);
   const Tensor counted = labels != options.ignore_index;
   const Tensor safe = detail::checked_indices(where(counted, labels, 0), classes, "label");
@@ -36,8 +35,7 @@ Tensor with_labels(const Tensor& log_p, const Tensor& labels, const Tensor& weig
     const Tensor spread = weighted_surprise(log_p, counted.unsqueeze(1) * weight);
     losses = (1 - smoothing) * losses + smoothing / static_cast<double>(classes) * spread;
   }
-  return options.reduction == Reduction::Mean ? sum(losses) / sum(shares)
-                                              : reduced(losses, options.reduction);
+  return options.reduction == Reduction::Mean ? sum(losses) / sum(shares) : reduced(losses, options.reduction);
 }
 
 /// The loss for [examples, classes].
@@ -49,8 +47,7 @@ Tensor of_rows(const Tensor& rows, const Tensor& target, bool are_logits, const 
       plain && std::ranges::count(labels.span<int64_t>(), options.ignore_index) == 0) {
     return reduced(softmax_surprise(rows, labels), options.reduction);
   }
-  const Tensor weight =
-      options.weight.defined() ? options.weight.to(rows.dtype()) : ones({classes}, rows.dtype());
+  const Tensor weight = options.weight.defined() ? options.weight.to(rows.dtype()) : ones({classes}, rows.dtype());
   require(weight.shape() == Shape{classes}, "{} classes have weights of shape {}", classes, weight.shape());
   const Tensor log_p = are_logits ? log_softmax(rows, 1) : rows;
   if (!is_floating(target.dtype())) return with_labels(log_p, target, weight, options);
@@ -61,21 +58,20 @@ Tensor of_rows(const Tensor& rows, const Tensor& target, bool are_logits, const 
 
 Tensor class_loss(const Tensor& x, const Tensor& target, bool are_logits, const ClassLossOptions& options) {
   detail::require_floating(x);
-  require(options.label_smoothing >= 0 && options.label_smoothing <= 1,
-          "label smoothing must lie in [0, 1], and is {}", options.label_smoothing);
+  require(options.label_smoothing >= 0 && options.label_smoothing <= 1, "label smoothing must lie in [0, 1], and is {}",
+          options.label_smoothing);
   require(x.dim() > 0, "scores of shape [] have no axis of classes");
   const int64_t axis = x.dim() == 1 ? 0 : 1;
   const Shape examples = x.shape().without(axis);
   const bool soft = is_floating(target.dtype());
   require(target.shape() == (soft ? x.shape() : examples) && target.dtype() != kBool,
-          "scores of shape {} take integer labels of {} or float probabilities of {}, not {} {}", x.shape(),
-          examples, x.shape(), target.dtype(), target.shape());
+          "scores of shape {} take integer labels of {} or float probabilities of {}, not {} {}", x.shape(), examples,
+          x.shape(), target.dtype(), target.shape());
   if (x.dim() == 2) return of_rows(x, soft ? target : target.to(kInt64), are_logits, options);
   const auto as_rows = [&](const Tensor& scores) {
     return scores.permute(detail::order_with_last(x.dim(), axis)).reshape({examples.numel(), x.size(axis)});
   };
-  const Tensor losses =
-      of_rows(as_rows(x), soft ? as_rows(target) : target.to(kInt64).flatten(), are_logits, options);
+  const Tensor losses = of_rows(as_rows(x), soft ? as_rows(target) : target.to(kInt64).flatten(), are_logits, options);
   return options.reduction == Reduction::None ? losses.reshape(examples) : losses;
 }
 
@@ -91,12 +87,10 @@ Tensor nll_loss(const Input& log_probabilities, const Tensor& target, const Clas
   return class_loss(log_probabilities, target, false, options);
 }
 
-Tensor binary_cross_entropy_with_logits(const Input& logits, const Tensor& target,
-                                        const BinaryLossOptions& options) {
+Tensor binary_cross_entropy_with_logits(const Input& logits, const Tensor& target, const BinaryLossOptions& options) {
   const OpScope scope("binary_cross_entropy_with_logits", logits.where);
   const Tensor y = matching(logits, target);
-  const Tensor positive =
-      options.pos_weight.defined() ? y * options.pos_weight.to(y.dtype()).expand(y.shape()) : y;
+  const Tensor positive = options.pos_weight.defined() ? y * options.pos_weight.to(y.dtype()).expand(y.shape()) : y;
   const Tensor losses = positive * softplus(-logits) + (1 - y) * softplus(logits);
   return reduced(options.weight.defined() ? losses * options.weight.to(y.dtype()).expand(y.shape()) : losses,
                  options.reduction);
@@ -123,8 +117,7 @@ Tensor huber_loss(const Input& prediction, const Tensor& target, const HuberOpti
 Tensor multi_margin_loss(const Input& scores, const Tensor& labels, const MarginOptions& options) {
   const OpScope scope("multi_margin_loss", scores.where);
   require(scores.dim() == 2 && labels.shape() == Shape{scores.size(0)},
-          "takes scores of [batch, classes] and labels of [batch], not {} and {}", scores.shape(),
-          labels.shape());
+          "takes scores of [batch, classes] and labels of [batch], not {} and {}", scores.shape(), labels.shape());
   const Tensor column = detail::checked_indices(labels, scores.size(1), "label").unsqueeze(1);
   const Tensor shortfalls = relu(options.margin - gather(scores, 1, column) + scores);
   return reduced(mean(where(arange(scores.size(1)) == column, 0, shortfalls), 1), options.reduction);

@@ -127,8 +127,7 @@ void Module::load_state_dict(const StateDict& state, bool strict) {
     if (given == state.end()) {
       if (strict) faults.push_back(name + " is missing");
     } else if (given->second.shape() != tensor.shape()) {
-      faults.push_back(
-          fmt::format("{} has the shape {}, not {}", name, given->second.shape(), tensor.shape()));
+      faults.push_back(fmt::format("{} has the shape {}, not {}", name, given->second.shape(), tensor.shape()));
     } else if (is_floating(given->second.dtype()) != is_floating(tensor.dtype())) {
       faults.push_back(fmt::format("{} is {}, not {}", name, given->second.dtype(), tensor.dtype()));
     }
@@ -183,8 +182,8 @@ std::string Module::describe() const {
 
 void Module::rethrow_with_path(const Error& error) const {
   if (dynamic_cast<const LayerError*>(&error) != nullptr || typeid(error) != typeid(Error)) throw;
-  throw LayerError(fmt::format("in {}{}: {}", parent_ == nullptr ? "" : "layer " + path() + ", ", describe(),
-                               error.what()));
+  throw LayerError(
+      fmt::format("in {}{}: {}", parent_ == nullptr ? "" : "layer " + path() + ", ", describe(), error.what()));
 }
 
 std::unique_ptr<Module> Module::rebuilt() const {
@@ -199,8 +198,7 @@ void copy_state(Module& to, const Module& from) {
   const auto outline = [](const Module& module) {
     std::vector<std::string> lines;
     for (const auto& [name, part] : module.named_modules()) lines.push_back(name + " " + part->describe());
-    for (const auto& [name, slot] : module.slots())
-      lines.push_back(fmt::format("{} {}", name, slot->tensor.shape()));
+    for (const auto& [name, slot] : module.slots()) lines.push_back(fmt::format("{} {}", name, slot->tensor.shape()));
     lines.emplace_back("nothing more");
     return lines;
   };

@@ -18,8 +18,7 @@ struct AnyArgument {
 template <class... Args>
 inline constexpr bool starts_with_tensor = false;
 template <class First, class... Rest>
-inline constexpr bool starts_with_tensor<First, Rest...> =
-    std::is_base_of_v<Tensor, std::remove_cvref_t<First>>;
+inline constexpr bool starts_with_tensor<First, Rest...> = std::is_base_of_v<Tensor, std::remove_cvref_t<First>>;
 
 }  // namespace backtape::detail
 
@@ -33,8 +32,7 @@ struct Family;
 
 /// A module that can be made again without arguments: it has no constructor that takes any.
 template <class M>
-concept HasNoSettings =
-    std::default_initializable<M> && !std::constructible_from<M, detail::AnyArgument<Module>>;
+concept HasNoSettings = std::default_initializable<M> && !std::constructible_from<M, detail::AnyArgument<Module>>;
 
 /// The base of every model and layer. It owns named parameters, buffers and child modules; `forward`
 /// is yours to write, with any arguments and any result. A module moves, but is never copied.
@@ -126,8 +124,7 @@ class Module {
 /// Gives `to` the values, types, modes and frozen and shared parameters of a module of the same structure.
 void copy_state(Module& to, const Module& from);
 /// Runs `rebuild`, or else the original's own, and `copy_state`. It draws no random numbers.
-std::unique_ptr<Module> clone_of(const Module& original,
-                                 const std::function<std::unique_ptr<Module>()>& rebuild = {});
+std::unique_ptr<Module> clone_of(const Module& original, const std::function<std::unique_ptr<Module>()>& rebuild = {});
 
 /// A deep copy of any module: `M(arguments...)`, given the original's state.
 template <std::derived_from<Module> M, class... Args>

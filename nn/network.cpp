@@ -24,8 +24,8 @@ Tensor softmax_cost(const Tensor& outputs, const Tensor& targets) { return cross
 constexpr Cost kCosts[] = {
     {"softmax_cross_entropy", softmax_cost, Cost::Either, 0},
     {"cross_entropy", softmax_cost, Cost::Either, 0},
-    {"sigmoid_cross_entropy",
-     [](const Tensor& y, const Tensor& t) { return binary_cross_entropy_with_logits(y, t); }, Cost::Rows, 0},
+    {"sigmoid_cross_entropy", [](const Tensor& y, const Tensor& t) { return binary_cross_entropy_with_logits(y, t); },
+     Cost::Rows, 0},
     {"mse", [](const Tensor& y, const Tensor& t) { return mse_loss(y, t); }, Cost::Rows, 0.5},
     {"hinge", [](const Tensor& y, const Tensor& t) { return multi_margin_loss(y, t); }, Cost::Labels, 0}};
 
@@ -50,9 +50,7 @@ constexpr struct {
                      {"kaiming", [](const Tensor& weight) { init::kaiming_normal_(weight); }}};
 
 bool is_zero_or_one(const Tensor& y) { return all(y == 0 || y == 1).item<bool>(); }
-bool is_one_hot(const Tensor& y) {
-  return y.dim() == 2 && is_zero_or_one(y) && all(sum(y, 1) == 1).item<bool>();
-}
+bool is_one_hot(const Tensor& y) { return y.dim() == 2 && is_zero_or_one(y) && all(sum(y, 1) == 1).item<bool>(); }
 
 }  // namespace
 
@@ -92,8 +90,7 @@ void Network::build() {
 }
 
 Tensor Network::as_input(const Tensor& x) const {
-  require(layers_.size() > 0,
-          "Network: it has no weights yet; add layers, and give the number of inputs or call fit");
+  require(layers_.size() > 0, "Network: it has no weights yet; add layers, and give the number of inputs or call fit");
   require((x.dim() == 1 || x.dim() == 2) && x.size(-1) == inputs_,
           "Network: it takes {} inputs for each example, and got the shape {}", inputs_, x.shape());
   return x.to(layers_.at<Linear>(0).weight.dtype());
@@ -108,8 +105,8 @@ data::Dataset Network::dataset(const Tensor& x, const Tensor& y) {
   const int64_t outputs = plan_.back().width;
   const bool are_rows = y.shape() == Shape(x.size(0), outputs);
   require(are_rows || y.shape() == Shape(x.size(0)) || y.shape() == Shape(x.size(0), 1),
-          "Network: {} examples and {} outputs take targets of [{}] or {}, not {}", x.size(0), outputs,
-          x.size(0), Shape(x.size(0), outputs), y.shape());
+          "Network: {} examples and {} outputs take targets of [{}] or {}, not {}", x.size(0), outputs, x.size(0),
+          Shape(x.size(0), outputs), y.shape());
   if (are_rows || outputs == 1) {
     const Tensor rows = y.reshape({-1, outputs}).to(inputs.dtype());
     require(cost_->takes == Cost::Rows     ? cost_->threshold != 0 || all(rows >= 0 && rows <= 1).item<bool>()
@@ -118,18 +115,15 @@ data::Dataset Network::dataset(const Tensor& x, const Tensor& y) {
             "Network: the targets are not probabilities that {} can take", cost_->name);
     return data::Dataset(inputs, cost_->takes == Cost::Labels ? argmax(rows, 1) : rows);
   }
-  require(equal(y.to(kInt64), y), "Network: with {} outputs, a vector of targets must hold class indices",
-          outputs);
+  require(equal(y.to(kInt64), y), "Network: with {} outputs, a vector of targets must hold class indices", outputs);
   const Tensor labels = detail::checked_indices(y.flatten().to(kInt64), outputs, "label");
-  return data::Dataset(inputs,
-                       cost_->takes == Cost::Rows ? one_hot(labels, outputs).to(inputs.dtype()) : labels);
+  return data::Dataset(inputs, cost_->takes == Cost::Rows ? one_hot(labels, outputs).to(inputs.dtype()) : labels);
 }
 
 StepFunction Network::step_function(const Tensor& y) {
   const bool is_single = plan_.back().width == 1;
   const bool has_classes =
-      is_single ? is_zero_or_one(y)
-                : y.dim() == 1 || y.size(1) == 1 || cost_->takes == Cost::Either || is_one_hot(y);
+      is_single ? is_zero_or_one(y) : y.dim() == 1 || y.size(1) == 1 || cost_->takes == Cost::Either || is_one_hot(y);
   return [this, is_single, has_classes](const data::Batch& batch) -> StepResult {
     const Tensor outputs = layers_(batch.x);
     const Tensor scores = is_single ? outputs.detach() - cost_->threshold : outputs;

@@ -12,8 +12,7 @@ namespace {
 
 void check_settings(const ParamGroup& group) {
   const auto in_range = [](const char* name, double value, double end) {
-    require(value >= 0 && value < end, "optimizer: {} must be at least 0 and below {}, and is {}", name, end,
-            value);
+    require(value >= 0 && value < end, "optimizer: {} must be at least 0 and below {}, and is {}", name, end, value);
   };
   in_range("the learning rate", group.lr, INFINITY);
   in_range("the weight decay", group.weight_decay, INFINITY);
@@ -65,8 +64,7 @@ void Optimizer::add_param_group(const std::vector<Tensor>& params, GroupOptions 
 
 void Optimizer::add_group(const std::vector<Tensor>& params, ParamGroup settings) {
   check_settings(settings);
-  require(!params.empty(),
-          "optimizer: there are no parameters; register a model's layers with add(\"name\", layer)");
+  require(!params.empty(), "optimizer: there are no parameters; register a model's layers with add(\"name\", layer)");
   std::set<const void*> earlier;
   std::set<const void*> met;
   for (const Tensor& parameter : parameters_) earlier.insert(&parameter.impl());
@@ -76,8 +74,7 @@ void Optimizer::add_group(const std::vector<Tensor>& params, ParamGroup settings
             "optimizer: the {} tensor is no parameter; make it with clone() and requires_grad_(), as the "
             "last call",
             parameter.shape());
-    require(!earlier.contains(&parameter.impl()), "optimizer: the {} parameter is in two groups",
-            parameter.shape());
+    require(!earlier.contains(&parameter.impl()), "optimizer: the {} parameter is in two groups", parameter.shape());
     if (met.insert(&parameter.impl()).second) settings.params.push_back(parameter);
     mark_listed(parameter);
   }
@@ -124,7 +121,7 @@ void Optimizer::step() {
       if (rule_ == Rule::AdamW) update.shrink = 1 - group.lr * std::exchange(update.weight_decay, 0);
       const auto kernel = kernels::of(parameter.dtype()).update[rule];
       kernels::parallel_for(parameter.numel(), parameter.numel() * (rule_ == Rule::Sgd ? 1 : 3) / 2,
-                            [&](int64_t begin, int64_t end) { kernel(update, begin, end); });
+                            [=](int64_t begin, int64_t end) { kernel(update, begin, end); });
       parameter.mark_changed();
     }
   }
@@ -139,8 +136,7 @@ data::NamedTensors Optimizer::state_dict() const {
   saved["settings"] = tensor(settings);
   std::vector<int64_t> steps;
   for (const State& state : states_) {
-    if (state.first_moment.defined())
-      saved[fmt::format("{}.first_moment", steps.size())] = state.first_moment.clone();
+    if (state.first_moment.defined()) saved[fmt::format("{}.first_moment", steps.size())] = state.first_moment.clone();
     if (state.second_moment.defined())
       saved[fmt::format("{}.second_moment", steps.size())] = state.second_moment.clone();
     steps.push_back(state.steps);
@@ -151,10 +147,9 @@ data::NamedTensors Optimizer::state_dict() const {
 
 void Optimizer::load_state_dict(const data::NamedTensors& saved) {
   const auto list = [&](const char* name, size_t count) {
-    require(
-        saved.contains(name) && saved.at(name).numel() == static_cast<int64_t>(count),
-        "the optimizer's state was saved for other parameters or groups: its \"{}\" does not have {} items",
-        name, count);
+    require(saved.contains(name) && saved.at(name).numel() == static_cast<int64_t>(count),
+            "the optimizer's state was saved for other parameters or groups: its \"{}\" does not have {} items", name,
+            count);
     return saved.at(name).to_vector<double>();
   };
   require(list("rule", 1)[0] == static_cast<int>(rule_),
@@ -205,13 +200,12 @@ Optimizer make_optimizer(std::string_view name, const std::vector<Tensor>& param
   static constexpr struct {
     const char* name;
     Optimizer (*make)(Params);
-  } kKinds[] = {
-      {"sgd", [](Params all) -> Optimizer { return SGD(all); }},
-      {"momentum", [](Params all) -> Optimizer { return SGD(all, {.momentum = 0.9}); }},
-      {"nesterov", [](Params all) -> Optimizer { return SGD(all, {.momentum = 0.9, .nesterov = true}); }},
-      {"rmsprop", [](Params all) -> Optimizer { return RMSProp(all); }},
-      {"adam", [](Params all) -> Optimizer { return Adam(all); }},
-      {"adamw", [](Params all) -> Optimizer { return AdamW(all); }}};
+  } kKinds[] = {{"sgd", [](Params all) -> Optimizer { return SGD(all); }},
+                {"momentum", [](Params all) -> Optimizer { return SGD(all, {.momentum = 0.9}); }},
+                {"nesterov", [](Params all) -> Optimizer { return SGD(all, {.momentum = 0.9, .nesterov = true}); }},
+                {"rmsprop", [](Params all) -> Optimizer { return RMSProp(all); }},
+                {"adam", [](Params all) -> Optimizer { return Adam(all); }},
+                {"adamw", [](Params all) -> Optimizer { return AdamW(all); }}};
   Optimizer optimizer = find_by_name(kKinds, name, "optimizer").make(params);
   ParamGroup& group = optimizer.param_groups()[0];
   group = overridden(group, options);

@@ -30,9 +30,8 @@ std::vector<int64_t> numbers(const data::NamedTensors& all, const char* part, bo
 
 void restore(const Run& run, const data::TensorFile& file) {
   require(file.metadata.contains(kVersionKey), "it is not a checkpoint; nn::load reads a model's weights");
-  require(file.metadata.at(kVersionKey) == kVersion,
-          "it is a checkpoint of version {}, and this backtape reads {}", file.metadata.at(kVersionKey),
-          kVersion);
+  require(file.metadata.at(kVersionKey) == kVersion, "it is a checkpoint of version {}, and this backtape reads {}",
+          file.metadata.at(kVersionKey), kVersion);
   const auto random = numbers(file.tensors, "generator", true, 1);
   const auto schedule = numbers(file.tensors, "schedule", run.schedule != nullptr, 1);
   const auto loader = numbers(file.tensors, "loader", run.loader != nullptr, 5);
@@ -68,8 +67,7 @@ data::Metadata load(Module& model, const data::Path& path, bool strict) {
 }
 
 void save_checkpoint(const Run& run, const data::Path& path, const data::TensorFile& extra) {
-  data::TensorFile file{{{"generator", tensor(static_cast<int64_t>(default_generator().state()))}},
-                        extra.metadata};
+  data::TensorFile file{{{"generator", tensor(static_cast<int64_t>(default_generator().state()))}}, extra.metadata};
   file.metadata[kVersionKey] = kVersion;
   add_section(file.tensors, "model.", run.model.state_dict());
   add_section(file.tensors, "optimizer.", run.optimizer.state_dict());

@@ -47,8 +47,7 @@ Schedule CosineAnnealingLR(Optimizer& optimizer, int64_t total_steps, CosineOpti
   require_steps("CosineAnnealingLR", total_steps);
   return {optimizer, [=, warmup = static_cast<double>(options.warmup_steps)](int64_t steps) {
             if (steps < options.warmup_steps) return progress(steps + 1, 0, warmup);
-            return along_cosine(1, options.final_factor,
-                                progress(steps, warmup, static_cast<double>(total_steps)));
+            return along_cosine(1, options.final_factor, progress(steps, warmup, static_cast<double>(total_steps)));
           }};
 }
 

@@ -19,8 +19,7 @@ struct Tally {
 
   /// Returns the batch's loss.
   double add(const data::Batch& batch, const StepResult& result, const data::DataLoader& loader) {
-    require(result.loss.numel() == 1, "the step function's loss has the shape {}; take its mean",
-            result.loss.shape());
+    require(result.loss.numel() == 1, "the step function's loss has the shape {}; take its mean", result.loss.shape());
     const double count = loader.share() > 0 ? static_cast<double>(batch.x.size(0)) : 0;
     double sums[] = {count, count * result.loss.item(),
                      result.scores.defined() ? count * share_correct(result.scores, batch.y) : NAN};
@@ -34,8 +33,7 @@ struct Tally {
 
   static double share_correct(const Tensor& scores, const Tensor& target) {
     if (scores.size(1) == 1)
-      return sum((scores > 0) == (target.reshape(scores.shape()) > 0.5)).item() /
-             static_cast<double>(scores.numel());
+      return sum((scores > 0) == (target.reshape(scores.shape()) > 0.5)).item() / static_cast<double>(scores.numel());
     const Tensor guesses = argmax(scores, 1);
     const Tensor labels = target.dim() == scores.dim() ? argmax(target, 1) : target;
     require(labels.shape() == guesses.shape(), "scores of shape {} do not fit targets of {}", scores.shape(),
@@ -82,8 +80,7 @@ class Trainer {
       if (team_ != nullptr) team_->share_buffers();
       if (finished) close_epoch();
       if (!options_.checkpoint.empty() && (team_ == nullptr || team_->rank() == 0)) write_checkpoint();
-      if (finished && options_.on_epoch && on_any_rank(!options_.on_epoch(history_)))
-        history_.interrupted = true;
+      if (finished && options_.on_epoch && on_any_rank(!options_.on_epoch(history_))) history_.interrupted = true;
     }
     if (!best_.empty() && !history_.interrupted) run_.model.load_state_dict(best_);
     return history_;
@@ -102,8 +99,8 @@ class Trainer {
       const StepResult result = step_(batch);
       const double loss = tally_.add(batch, result, *run_.loader);
       require(std::isfinite(loss),
-              "training stopped: the loss is {} in batch {} of epoch {}; try a lower learning rate", loss,
-              done + 1, epoch + 1);
+              "training stopped: the loss is {} in batch {} of epoch {}; try a lower learning rate", loss, done + 1,
+              epoch + 1);
       result.loss.backward();
       if (options_.clip_norm > 0) clip_grad_norm_(run_.optimizer.parameters(), options_.clip_norm);
       run_.optimizer.step();
@@ -143,15 +140,13 @@ class Trainer {
 
   void find_best_epoch() {
     for (int64_t i = searched_; i < std::ssize(history_.epochs); searched_ = ++i) {
-      const double lowest =
-          history_.best_epoch < 0 ? INFINITY : history_.epochs[history_.best_epoch].validation.loss;
+      const double lowest = history_.best_epoch < 0 ? INFINITY : history_.epochs[history_.best_epoch].validation.loss;
       if (history_.epochs[i].validation.loss < lowest) history_.best_epoch = i;
     }
   }
 
   bool is_out_of_patience() const {
-    return options_.patience > 0 &&
-           std::ssize(history_.epochs) - 1 - history_.best_epoch >= options_.patience;
+    return options_.patience > 0 && std::ssize(history_.epochs) - 1 - history_.best_epoch >= options_.patience;
   }
 
   void write_checkpoint() const {
@@ -193,8 +188,7 @@ class Trainer {
 History train(Module& model, Optimizer& optimizer, data::DataLoader& loader, const StepFunction& step,
               const TrainOptions& options) {
   require(options.epochs >= 0, "train: the number of epochs is {}", options.epochs);
-  require(options.patience == 0 || options.validation != nullptr,
-          "train: early stopping needs validation data");
+  require(options.patience == 0 || options.validation != nullptr, "train: early stopping needs validation data");
   require(!options.resume || !options.checkpoint.empty(), "train: resuming needs the checkpoint's path");
   return Trainer({model, optimizer, &loader, options.schedule}, step, options).train();
 }
@@ -221,8 +215,7 @@ EvalGuard::EvalGuard(Module& model) {
 }
 
 EvalGuard::~EvalGuard() {
-  for (const auto& [module, training] : modes_)
-    module->train(training);  // parents come before their children
+  for (const auto& [module, training] : modes_) module->train(training);  // parents come before their children
 }
 
 }  // namespace backtape::nn

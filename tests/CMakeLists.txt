@@ -34,6 +34,13 @@ if(BACKTAPE_BUILD_APPS)
   if(TARGET backtape::distributed)
     backtape_tests(distributed backtape::distributed)
     add_dependencies(test_distributed backtape-mnist)
+
+    backtape_glob(pages ${PROJECT_SOURCE_DIR}/README.md ${PROJECT_SOURCE_DIR}/docs/*.md)
+    add_custom_command(OUTPUT docs.cpp DEPENDS ${pages} docs/Extract.cmake VERBATIM
+      COMMAND ${CMAKE_COMMAND} "-DPAGES=${pages}" -DOUTPUT=docs.cpp -P ${CMAKE_CURRENT_SOURCE_DIR}/docs/Extract.cmake)
+    backtape_tests(docs backtape::distributed)
+    target_sources(test_docs PRIVATE docs.cpp)
+    set_source_files_properties(docs.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
   endif()
 endif()
 find_package(ZLIB REQUIRED)

@@ -56,11 +56,9 @@ CLI::Option* add_hidden_flag(CLI::App& command, std::vector<int64_t>& widths) {
       ->check(at_least(1, 1e6));
 }
 
-int run(CLI::App& program, Console& console, int argc, const char* const* argv,
-        const std::function<int()>& work) {
+int run(CLI::App& program, Console& console, int argc, const char* const* argv, const std::function<int()>& work) {
   program.set_version_flag("--version", [&] {
-    return fmt::format("{} {} ({} kernels)", program.get_name(), BACKTAPE_VERSION,
-                       kernels::table().instruction_set);
+    return fmt::format("{} {} ({} kernels)", program.get_name(), BACKTAPE_VERSION, kernels::table().instruction_set);
   });
   try {
     kernels::table();  // refuses a processor that the build does not suit

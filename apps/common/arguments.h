@@ -23,7 +23,6 @@ CLI::Validator known_name(const std::function<void(const std::string&)>& accept)
 CLI::Validator optimizer_name();
 
 /// Parses the arguments and calls `work`. Returns its status, or 1 for an Error and 2 for wrong usage.
-int run(CLI::App& program, Console& console, int argc, const char* const* argv,
-        const std::function<int()>& work);
+int run(CLI::App& program, Console& console, int argc, const char* const* argv, const std::function<int()>& work);
 
 }  // namespace backtape::app

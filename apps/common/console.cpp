@@ -38,16 +38,15 @@ void Console::show_progress(const nn::Progress& progress, int64_t batches, int64
   next_redraw_ = std::chrono::steady_clock::now() + std::chrono::milliseconds(50);
   constexpr int64_t kWidth = 30;
   const std::string filled(kWidth * progress.batch / batches, '#');
-  fmt::print(stderr, "\repoch {}/{} [{:.<{}}] {}/{}  loss {:.4f}\x1b[K", progress.epoch + 1, epochs, filled,
-             kWidth, progress.batch, batches, progress.loss);
+  fmt::print(stderr, "\repoch {}/{} [{:.<{}}] {}/{}  loss {:.4f}\x1b[K", progress.epoch + 1, epochs, filled, kWidth,
+             progress.batch, batches, progress.loss);
   bar_shown_ = true;
 }
 
 void Console::show_epoch(const nn::History& history, int64_t epochs, std::string_view validation_name) {
   const auto [training, validation, seconds] = history.epochs.back();
-  std::string line =
-      fmt::format("epoch {:{}}/{}  loss {:.4f}  accuracy {:6.2f}%", history.epochs.size(),
-                  std::to_string(epochs).size(), epochs, training.loss, 100 * training.accuracy);
+  std::string line = fmt::format("epoch {:{}}/{}  loss {:.4f}  accuracy {:6.2f}%", history.epochs.size(),
+                                 std::to_string(epochs).size(), epochs, training.loss, 100 * training.accuracy);
   if (!std::isnan(validation.accuracy)) {
     line += fmt::format("  {0} loss {1:.4f}  {0} accuracy {2:6.2f}%", validation_name, validation.loss,
                         100 * validation.accuracy);

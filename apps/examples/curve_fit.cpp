@@ -4,9 +4,7 @@
 
 namespace bt = backtape;
 
-bt::Tensor wave(const bt::Tensor& p, const bt::Tensor& t) {
-  return p[0] * bt::exp(-p[1] * t) * bt::sin(p[2] * t);
-}
+bt::Tensor wave(const bt::Tensor& p, const bt::Tensor& t) { return p[0] * bt::exp(-p[1] * t) * bt::sin(p[2] * t); }
 
 int main() {
   bt::manual_seed(0);

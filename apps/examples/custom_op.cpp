@@ -11,9 +11,8 @@ bt::Tensor arctan(const bt::Input& x) {
   const bt::OpScope scope("arctan", x.where);  // errors and the profiler name the op and its caller
   std::vector<double> values = x.to_vector<double>();
   for (double& value : values) value = std::atan(value);
-  return bt::record(
-      "arctan", bt::tensor(values).reshape(x.shape()).to(x.dtype()),
-      bt::wrt(x, [x = bt::save(x)](const bt::Tensor& grad) { return grad / (1 + bt::square(*x)); }));
+  return bt::record("arctan", bt::tensor(values).reshape(x.shape()).to(x.dtype()),
+                    bt::wrt(x, [x = bt::save(x)](const bt::Tensor& grad) { return grad / (1 + bt::square(*x)); }));
 }
 
 int main() {

@@ -27,8 +27,8 @@ int main(int argc, char** argv) try {
     if (numbers.try_emplace(character, std::ssize(alphabet)).second) alphabet.push_back(character);
     text.push_back(numbers[character]);
   }
-  bt::require(std::ssize(text) > kContext, "{} has {} characters, and at least {} are needed", argv[1],
-              text.size(), kContext + 1);
+  bt::require(std::ssize(text) > kContext, "{} has {} characters, and at least {} are needed", argv[1], text.size(),
+              kContext + 1);
 
   // Each example is a stretch of the text, and its target is that stretch one character on.
   const bt::Tensor tokens = bt::tensor(text);
@@ -42,9 +42,7 @@ int main(int argc, char** argv) try {
   bt::data::DataLoader loader(stretches, {.batch = kBatch, .shuffle = true});
   bt::nn::AdamW optimizer(model.parameters(), {.lr = 1e-2});
   bt::nn::Schedule schedule = bt::nn::OneCycleLR(optimizer, steps);
-  const auto loss = [&](const bt::data::Batch& batch) {
-    return bt::nn::cross_entropy(model(batch.x), batch.y);
-  };
+  const auto loss = [&](const bt::data::Batch& batch) { return bt::nn::cross_entropy(model(batch.x), batch.y); };
   const auto report = [&](const bt::nn::Progress& progress) {
     if (progress.step % 100 == 0) fmt::print("step {:4}  loss {:.3f}\n", progress.step, progress.loss);
     return progress.step < steps;

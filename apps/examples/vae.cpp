@@ -9,10 +9,10 @@ constexpr int64_t kLatent = 8;
 
 struct Vae : bt::nn::Module {
   explicit Vae(int64_t pixels)
-      : encoder(add("encoder", bt::nn::Sequential{bt::nn::Linear(pixels, 256), bt::nn::ReLU(),
-                                                  bt::nn::Linear(256, 2 * kLatent)})),
-        decoder(add("decoder", bt::nn::Sequential{bt::nn::Linear(kLatent, 256), bt::nn::ReLU(),
-                                                  bt::nn::Linear(256, pixels)})) {}
+      : encoder(add("encoder",
+                    bt::nn::Sequential{bt::nn::Linear(pixels, 256), bt::nn::ReLU(), bt::nn::Linear(256, 2 * kLatent)})),
+        decoder(add("decoder",
+                    bt::nn::Sequential{bt::nn::Linear(kLatent, 256), bt::nn::ReLU(), bt::nn::Linear(256, pixels)})) {}
 
   /// The logits of the rebuilt pictures, and the codes' divergence from a standard normal.
   std::pair<bt::Tensor, bt::Tensor> forward(const bt::Tensor& x) {
@@ -49,13 +49,11 @@ int main(int argc, char** argv) try {
     fmt::print("epoch {}  loss {:.2f}\n", history.epochs.size(), history.epochs.back().training.loss);
     return true;
   };
-  bt::nn::train(model, optimizer, loader, loss,
-                {.epochs = argc == 4 ? std::atol(argv[3]) : 10, .on_epoch = report});
+  bt::nn::train(model, optimizer, loader, loss, {.epochs = argc == 4 ? std::atol(argv[3]) : 10, .on_epoch = report});
 
   const bt::Tensor drawn = 255 * bt::sigmoid(model.decoder(bt::randn({8, 12, kLatent})));
-  bt::data::write_png(
-      argv[2],
-      drawn.reshape({8, 12, height, width}).transpose(1, 2).reshape({8 * height, -1}).to(bt::kUInt8));
+  bt::data::write_png(argv[2],
+                      drawn.reshape({8, 12, height, width}).transpose(1, 2).reshape({8 * height, -1}).to(bt::kUInt8));
 } catch (const bt::Error& error) {
   fmt::print(stderr, "{}\n", error.what());
   return 1;

@@ -24,8 +24,7 @@ std::vector<Gradients> gradients(const std::vector<Layer>& layers, const Matrix&
     y = (x.back() * layer.weights).rowwise() + layer.bias.row(0);
     if (&layer == &layers.back()) break;
     const Matrix noise =
-        16 * rounding *
-        ((x.back().cwiseAbs() * layer.weights.cwiseAbs()).rowwise() + layer.bias.row(0).cwiseAbs());
+        16 * rounding * ((x.back().cwiseAbs() * layer.weights.cwiseAbs()).rowwise() + layer.bias.row(0).cwiseAbs());
     const Matrix deciding = (y.array().abs() < noise.array()).select(layer.other_output, y);
     masks.emplace_back((deciding.array() > 0).cast<double>());
     x.emplace_back(y.cwiseMax(0));

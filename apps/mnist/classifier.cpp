@@ -49,8 +49,7 @@ Blueprint blueprint_for(const Recipe& recipe, const data::Examples& training) {
   const Tensor features = training.inputs.to(kFloat64);
   const Tensor deviations = backtape::std(features, 0, {.correction = 0});
   blueprint.feature_means = mean(features, 0).to_vector<double>();
-  blueprint.feature_deviations =
-      where(amax(features, 0) > amin(features, 0), deviations, 1).to_vector<double>();
+  blueprint.feature_deviations = where(amax(features, 0) > amin(features, 0), deviations, 1).to_vector<double>();
   blueprint.feature_names = training.columns;
   return blueprint;
 }
@@ -58,9 +57,8 @@ Blueprint blueprint_for(const Recipe& recipe, const data::Examples& training) {
 Blueprint blueprint_in(const data::TensorFile& file) {
   require(file.metadata.contains(kVersionKey),
           "it is not a model that backtape-mnist train wrote: its metadata has no {}", kVersionKey);
-  require(file.metadata.at(kVersionKey) == kVersion,
-          "it is a model of version {}, and this program reads version {}", file.metadata.at(kVersionKey),
-          kVersion);
+  require(file.metadata.at(kVersionKey) == kVersion, "it is a model of version {}, and this program reads version {}",
+          file.metadata.at(kVersionKey), kVersion);
   Blueprint blueprint;
   for_each_item(blueprint, [&](const char* key, auto& value) {
     try {
@@ -76,12 +74,10 @@ Blueprint blueprint_in(const data::TensorFile& file) {
   int64_t width = Shape(blueprint.input_shape).numel();
   const auto features = static_cast<size_t>(rank == 1 ? width : 0);
   bool fits = (rank == 1 || rank == 2) && blueprint.feature_means.size() == features &&
-              blueprint.feature_deviations.size() == features &&
-              blueprint.hidden.size() <= file.tensors.size();
+              blueprint.feature_deviations.size() == features && blueprint.hidden.size() <= file.tensors.size();
   std::vector<int64_t> widths = blueprint.hidden;
   widths.push_back(std::ssize(blueprint.classes));
-  for (const int64_t next : widths)
-    fits = fits && Shape{std::exchange(width, next), next}.numel() <= 4 * stored;
+  for (const int64_t next : widths) fits = fits && Shape{std::exchange(width, next), next}.numel() <= 4 * stored;
   require(fits, "its metadata describes another network than its weights");
   return blueprint;
 }
@@ -104,10 +100,9 @@ int64_t append_convolutions(nn::Sequential& network, Shape picture) {
 nn::Sequential network_for(const Blueprint& blueprint) {
   nn::Sequential network;
   const bool is_cnn = blueprint.architecture == "cnn";
-  require(is_cnn || blueprint.architecture == "mlp", "there is no architecture named \"{}\"",
-          blueprint.architecture);
-  int64_t width = is_cnn ? append_convolutions(network, Shape(blueprint.input_shape))
-                         : Shape(blueprint.input_shape).numel();
+  require(is_cnn || blueprint.architecture == "mlp", "there is no architecture named \"{}\"", blueprint.architecture);
+  int64_t width =
+      is_cnn ? append_convolutions(network, Shape(blueprint.input_shape)) : Shape(blueprint.input_shape).numel();
   int layer = 0;
   for (const int64_t next : blueprint.hidden) {
     network.append(fmt::format("fc{}", ++layer), nn::Linear(std::exchange(width, next), next));
@@ -179,8 +174,7 @@ data::Dataset Classifier::dataset(const data::Examples& examples) const {
 
 data::ReadOptions Classifier::read_options(bool test_only) const {
   const Shape shape(blueprint.input_shape);
-  return {
-      .test_only = test_only, .picture_size = takes_pictures() ? shape : Shape(), .features = shape.numel()};
+  return {.test_only = test_only, .picture_size = takes_pictures() ? shape : Shape(), .features = shape.numel()};
 }
 
 nn::StepFunction Classifier::step_function(double label_smoothing) {

@@ -14,8 +14,7 @@ void add_data_flags(CLI::App& command, Source& source) {
       ->type_name("PATH");
   command.add_option("--dataset", source.dataset, "Which set to look for, and to name the classes after")
       ->transform(CLI::IsMember({"mnist", "fashion-mnist"}, CLI::ignore_case));
-  command.add_option("--label", source.label,
-                     "A table's label column: its name, first or last (default: detected)");
+  command.add_option("--label", source.label, "A table's label column: its name, first or last (default: detected)");
   command.add_flag("--offline", source.offline, "Never download");
 }
 
@@ -26,8 +25,7 @@ CLI::Option* add_model_flag(CLI::App& command, std::string& path) {
 }  // namespace
 
 int run(int argc, const char* const* argv) {
-  CLI::App program("Trains a classifier on MNIST or on your own data, and checks its gradients.",
-                   "backtape-mnist");
+  CLI::App program("Trains a classifier on MNIST or on your own data, and checks its gradients.", "backtape-mnist");
   program.require_subcommand(1);
   program.footer("Each subcommand has its own --help. Exit status: 0, 1 for a failure, 2 for wrong usage.");
   Arguments arguments;
@@ -37,12 +35,10 @@ int run(int argc, const char* const* argv) {
   const RecipeFlags flags(training);
   training.add_option("--out", arguments.out, "Folder for the results (default: a new one under runs/)")
       ->type_name("DIR");
-  auto* resume = training.add_flag("--resume", arguments.resume,
-                                   "Go on from the checkpoint in --out, or in the newest run");
-  training.add_flag("--overwrite", arguments.overwrite, "Replace the model that --out holds")
-      ->excludes(resume);
-  training.add_option("--log-every", arguments.log_every, "Also print the loss every N steps")
-      ->check(app::at_least(1));
+  auto* resume =
+      training.add_flag("--resume", arguments.resume, "Go on from the checkpoint in --out, or in the newest run");
+  training.add_flag("--overwrite", arguments.overwrite, "Replace the model that --out holds")->excludes(resume);
+  training.add_option("--log-every", arguments.log_every, "Also print the loss every N steps")->check(app::at_least(1));
 
   CLI::App& evaluating = *program.add_subcommand("eval", "Measure a saved model on the test set");
   add_model_flag(evaluating, arguments.model)->required();
@@ -56,13 +52,11 @@ int run(int argc, const char* const* argv) {
       ->type_name("PATH");
   predicting.add_option("--csv", arguments.csv, "Also write the labels as Kaggle's ImageId,Label file")
       ->type_name("FILE");
-  predicting.add_option("--save-seen", arguments.seen, "Save each picture as the model saw it")
-      ->type_name("DIR");
-  predicting.add_option("--label", arguments.source.label,
-                        "A table's label column, to leave out (default: detected)");
+  predicting.add_option("--save-seen", arguments.seen, "Save each picture as the model saw it")->type_name("DIR");
+  predicting.add_option("--label", arguments.source.label, "A table's label column, to leave out (default: detected)");
 
-  CLI::App& checking = *program.add_subcommand(
-      "check", "Hold the tape's gradients against analytic ones and central differences");
+  CLI::App& checking =
+      *program.add_subcommand("check", "Hold the tape's gradients against analytic ones and central differences");
   app::add_hidden_flag(checking, arguments.hidden)->excludes(add_model_flag(checking, arguments.model));
 
   for (CLI::App* command : {&training, &evaluating, &checking}) add_data_flags(*command, arguments.source);

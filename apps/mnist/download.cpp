@@ -49,8 +49,7 @@ std::string sha256(std::string_view bytes) {
   return fmt::format("{:02x}", fmt::join(digest, ""));
 }
 
-void download(const RemoteFile& file, const std::vector<std::string>& mirrors,
-              const std::filesystem::path& folder) {
+void download(const RemoteFile& file, const std::vector<std::string>& mirrors, const std::filesystem::path& folder) {
   std::vector<std::string> failures;
   for (const std::string& mirror : mirrors) {
     const std::string url = mirror + (mirror.ends_with('/') ? "" : "/") + file.name;

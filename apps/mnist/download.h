@@ -13,8 +13,7 @@ struct RemoteFile {
 
 /// Fetches a file into a folder from the first mirror that has it. It gets its name there only once
 /// its sum is known to be right.
-void download(const RemoteFile& file, const std::vector<std::string>& mirrors,
-              const std::filesystem::path& folder);
+void download(const RemoteFile& file, const std::vector<std::string>& mirrors, const std::filesystem::path& folder);
 
 std::string sha256(std::string_view bytes);
 

@@ -34,8 +34,8 @@ int eval(const Arguments& arguments, app::Console& console) {
   const nn::Metrics metrics = nn::evaluate(classifier.network, loader, classifier.step_function());
   const double batch_seconds = stopwatch.seconds() / static_cast<double>(loader.size());
   const int64_t batch = std::min(kEvaluationBatch, test.size());
-  console.say("Test accuracy {:.2f}% on {} examples, loss {:.4f}; {:.0f} µs for a batch of {}",
-              100 * metrics.accuracy, test.size(), metrics.loss, 1e6 * batch_seconds, batch);
+  console.say("Test accuracy {:.2f}% on {} examples, loss {:.4f}; {:.0f} µs for a batch of {}", 100 * metrics.accuracy,
+              test.size(), metrics.loss, 1e6 * batch_seconds, batch);
   console.print_result({{"test_accuracy", metrics.accuracy},
                         {"test_count", test.size()},
                         {"test_loss", metrics.loss},

@@ -38,8 +38,8 @@ std::vector<double> against_analytic(const nn::Sequential& original, const data:
   }
   const double rounding = type == kFloat32 ? FLT_EPSILON : DBL_EPSILON;
   std::vector<double> errors;
-  for (int64_t i = 0; const auto& reference : analytic::gradients(layers, matrix_of(batch.x),
-                                                                  batch.y.to_vector<int64_t>(), rounding)) {
+  for (int64_t i = 0; const auto& reference :
+                      analytic::gradients(layers, matrix_of(batch.x), batch.y.to_vector<int64_t>(), rounding)) {
     const auto& linear = network.at<nn::Linear>(i);
     errors.push_back(relative_error(matrix_of(linear.weight.grad()).transpose(), reference.weights));
     errors.push_back(relative_error(matrix_of(linear.bias.grad()), reference.bias));

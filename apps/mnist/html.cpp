@@ -24,7 +24,8 @@ td:has(> .cell) { padding: 0 } .cell { display: block; padding: .15rem .4rem }
 .gallery { display: grid; gap: .6rem; grid-template-columns: repeat(auto-fill, minmax(5rem, 1fr)) }
 .gallery.dense { gap: .3rem; grid-template-columns: repeat(auto-fill, minmax(3.4rem, 1fr)) }
 figure { margin: 0; font-size: .8rem; line-height: 1.3 } img { width: 100%; image-rendering: pixelated; display: block }
-svg { width: 100%; font-size: 12px; fill: currentColor } svg line { stroke: var(--line) } meter { width: 6rem }
+svg { width: 100%; font-size: 12px; fill: currentColor } svg line { stroke: var(--line) } meter { width: 5rem }
+@media (max-width: 30rem) { table { font-size: 11px } th, td, .cell { padding: .15rem } }
 )";
 
 /// A round step that cuts the range into about four.
@@ -60,8 +61,7 @@ std::string image(const Tensor& picture, std::string_view description) {
   const std::string png = data::png_bytes(picture);
   std::string base64(png.size() / 3 * 4 + 5, 0);
   base64.resize(EVP_EncodeBlock(reinterpret_cast<unsigned char*>(base64.data()),
-                                reinterpret_cast<const unsigned char*>(png.data()),
-                                static_cast<int>(png.size())));
+                                reinterpret_cast<const unsigned char*>(png.data()), static_cast<int>(png.size())));
   return fmt::format(R"(<img alt="{}" src="data:image/png;base64,{}">)", escaped(description), base64);
 }
 

@@ -51,8 +51,7 @@ class Predictor {
     try {
       if (fs::is_directory(path)) {
         std::vector<fs::path> entries = data::visible_entries(path);
-        require(!entries.empty() && depth < 8, "{}: the folder is empty, or nested too deeply",
-                path.string());
+        require(!entries.empty() && depth < 8, "{}: the folder is empty, or nested too deeply", path.string());
         std::ranges::stable_sort(entries, data::is_named_before);
         for (const fs::path& entry : entries) read(entry, depth + 1);
       } else if (const auto listed = pictures_listed_in(path); !listed.empty()) {
@@ -78,8 +77,8 @@ class Predictor {
   void read_picture(const fs::path& path) {
     const Blueprint& blueprint = classifier_.blueprint;
     const Tensor picture = data::read_picture(path);
-    require(classifier_.takes_pictures(), "{}: the model takes rows of {} numbers, not pictures",
-            path.string(), blueprint.input_shape[0]);
+    require(classifier_.takes_pictures(), "{}: the model takes rows of {} numbers, not pictures", path.string(),
+            blueprint.input_shape[0]);
     const Tensor seen = blueprint.character_box > 0
                             ? data::prepare_digit(picture, blueprint.input_shape[0], blueprint.character_box)
                             : data::as_grey(picture, blueprint.input_shape[0], blueprint.input_shape[1]);
@@ -89,8 +88,7 @@ class Predictor {
 
   void read_rows(const fs::path& path) {
     const data::Examples examples = data::read_examples(
-        path,
-        {.label = arguments_.source.label, .features = Shape(classifier_.blueprint.input_shape).numel()});
+        path, {.label = arguments_.source.label, .features = Shape(classifier_.blueprint.input_shape).numel()});
     data::naming(path, [&] { classify({examples.inputs, {}, examples.columns}, path, true); });
   }
 
@@ -113,9 +111,9 @@ class Predictor {
       csv_ += fmt::format("{},{}\n", data::csv_cell(id), data::csv_cell(label));
       if (arguments_.seen.empty() || !examples.are_pictures()) continue;
       fs::create_directories(arguments_.seen);
-      data::write_png(fs::path(arguments_.seen) /
-                          fmt::format("{}-{}.seen.png", predictions_.size(), path.stem().string()),
-                      examples.inputs[i].to(kUInt8));
+      data::write_png(
+          fs::path(arguments_.seen) / fmt::format("{}-{}.seen.png", predictions_.size(), path.stem().string()),
+          examples.inputs[i].to(kUInt8));
     }
   }
 
@@ -138,8 +136,7 @@ class Predictor {
 int predict(const Arguments& arguments, app::Console& console) {
   // `--csv test.csv` is an easy slip, and only an earlier list of predictions is ours to replace.
   if (std::string header; std::getline(std::ifstream(arguments.csv), header) && header != "ImageId,Label") {
-    throw app::UsageError(
-        fmt::format("--csv would overwrite {}, which does not hold predictions", arguments.csv));
+    throw app::UsageError(fmt::format("--csv would overwrite {}, which does not hold predictions", arguments.csv));
   }
   Predictor predictor(arguments, console);
   for (const std::string& input : arguments.inputs) predictor.read(input);

@@ -17,8 +17,7 @@ void for_each_setting(const auto& visit) {
   visit("--epochs", &Recipe::epochs, "Passes over the training set", at_least(1, 1e9));
   visit("--batch", &Recipe::batch, "Examples in a step", at_least(1));
   visit("--lr", &Recipe::lr, "Learning rate; under a schedule, its peak", above(0));
-  visit("--optimizer", &Recipe::optimizer, "sgd, momentum, nesterov, rmsprop, adam or adamw",
-        app::optimizer_name());
+  visit("--optimizer", &Recipe::optimizer, "sgd, momentum, nesterov, rmsprop, adam or adamw", app::optimizer_name());
   visit("--weight-decay", &Recipe::weight_decay, "Weight decay", at_least(0));
   visit("--schedule", &Recipe::schedule, "constant, cosine or one-cycle",
         CLI::IsMember({"constant", "cosine", "one-cycle"}, CLI::ignore_case).description(""));
@@ -26,15 +25,14 @@ void for_each_setting(const auto& visit) {
   visit("--init-deviation", &Recipe::init_deviation,
         "Draw weights from N(0, X²), with zero biases; 0 initializes as PyTorch does", at_least(0));
   visit("--pixel-scale", &Recipe::pixel_scale, "Multiplies pixels of 0 to 255", above(0));
-  visit("--shift", &Recipe::shift, "Move each training picture at random by up to this many pixels",
-        at_least(0, 1e4));
+  visit("--shift", &Recipe::shift, "Move each training picture at random by up to this many pixels", at_least(0, 1e4));
   visit("--label-smoothing", &Recipe::label_smoothing, "Share of each label to spread over all classes",
         at_least(0, 1));
   visit("--clip-norm", &Recipe::clip_norm, "Limit on the gradients' norm; 0 for none", at_least(0));
-  visit("--validation", &Recipe::validation,
-        "Share of the training set to hold out, and to report on each epoch", at_least(0, 0.9));
-  visit("--patience", &Recipe::patience,
-        "Stop after this many epochs without a lower validation loss; 0 never does", at_least(0));
+  visit("--validation", &Recipe::validation, "Share of the training set to hold out, and to report on each epoch",
+        at_least(0, 0.9));
+  visit("--patience", &Recipe::patience, "Stop after this many epochs without a lower validation loss; 0 never does",
+        at_least(0));
   visit("--seed", &Recipe::seed, "Seeds the weights, the order of the batches and the shifts", at_least(0));
 }
 
@@ -100,11 +98,10 @@ RecipeFlags::RecipeFlags(CLI::App& command) : command_(command) {
 Recipe RecipeFlags::resolve(const std::string& default_name, const data::Metadata& saved) const {
   const std::string name = saved.contains("--recipe") ? saved.at("--recipe") : default_name;
   Recipe recipe = recipe_named(command_.count("--recipe") > 0 ? given_.name : name);
-  for_each_setting(
-      [&](const char* flag, auto member, const char* /*help*/, const CLI::Validator& /*validator*/) {
-        if (saved.contains(flag)) read_into(recipe.*member, saved.at(flag));
-        if (command_.count(flag) > 0) recipe.*member = given_.*member;
-      });
+  for_each_setting([&](const char* flag, auto member, const char* /*help*/, const CLI::Validator& /*validator*/) {
+    if (saved.contains(flag)) read_into(recipe.*member, saved.at(flag));
+    if (command_.count(flag) > 0) recipe.*member = given_.*member;
+  });
   if (recipe.patience > 0 && recipe.validation == 0)
     throw app::UsageError("--patience needs --validation, such as --validation 0.1");
   return recipe;
@@ -112,8 +109,9 @@ Recipe RecipeFlags::resolve(const std::string& default_name, const data::Metadat
 
 data::Metadata settings_of(const Recipe& recipe) {
   data::Metadata settings = {{"--recipe", recipe.name}};
-  for_each_setting([&](const char* flag, auto member, const char* /*help*/,
-                       const CLI::Validator& /*validator*/) { settings[flag] = text_of(recipe.*member); });
+  for_each_setting([&](const char* flag, auto member, const char* /*help*/, const CLI::Validator& /*validator*/) {
+    settings[flag] = text_of(recipe.*member);
+  });
   return settings;
 }
 

@@ -31,8 +31,8 @@ class Report {
   std::string body() const {
     return fmt::format("<h1>{:.2f}% on {} test examples</h1>\n", 100 * mean(best_.indices == truths_).item(),
                        run_.test.size()) +
-           settings() + curves() + "<div class=pair>" + confusion() + class_accuracies() + "</div>" +
-           mistakes() + first_layer() + gradient_check();
+           settings() + curves() + "<div class=pair>" + confusion() + class_accuracies() + "</div>" + mistakes() +
+           first_layer() + gradient_check();
   }
 
  private:
@@ -52,8 +52,7 @@ class Report {
       }
       return html::line_chart(title, lines);
     };
-    return section("Learning",
-                   "Training figures are means over each epoch's batches. history.csv has the numbers.",
+    return section("Learning", "Training figures are means over each epoch's batches. history.csv has the numbers.",
                    "<div class=pair>" + chart("Loss", &nn::Metrics::loss, 1) +
                        chart("Accuracy, %", &nn::Metrics::accuracy, 100) + "</div>");
   }
@@ -64,8 +63,7 @@ class Report {
 
   std::string confusion() const {
     const auto count = std::ssize(classes_);
-    if (count > kMostClassesShown)
-      return section("Confusion matrix", "There are too many classes to show one.", "");
+    if (count > kMostClassesShown) return section("Confusion matrix", "There are too many classes to show one.", "");
     const std::vector<int64_t> cells = counts(truths_ * count + best_.indices, count * count);
     int64_t worst = 1;
     for (int64_t i = 0; i < count * count; ++i) worst = std::max(worst, i % (count + 1) == 0 ? 0 : cells[i]);
@@ -76,13 +74,11 @@ class Report {
       for (int64_t guess = 0; guess < count; ++guess) {
         const int64_t cell = cells[truth * count + guess];
         row.push_back(fmt::format("<span class=cell style=\"background:{}{:02x}\">{}</span>",
-                                  guess == truth ? "#2f6fde" : "#e0730b",
-                                  guess == truth ? 50 : 170 * cell / worst,
+                                  guess == truth ? "#2f6fde" : "#e0730b", guess == truth ? 50 : 170 * cell / worst,
                                   cell == 0 ? "·" : std::to_string(cell)));
       }
     }
-    return section("Confusion matrix", "Rows are true classes, and columns predicted ones.",
-                   html::table(rows));
+    return section("Confusion matrix", "Rows are true classes, and columns predicted ones.", html::table(rows));
   }
 
   std::string class_accuracies() const {
@@ -104,15 +100,14 @@ class Report {
     std::string gallery = "<div class=gallery>";
     for (const int64_t i : topk(best_.values * is_wrong, shown).indices.to_vector<int64_t>()) {
       const std::string& truth = classes_[truths_[i].item<size_t>()];
-      gallery += fmt::format(
-          "<figure>{}<figcaption>{} read as <b>{}</b><br>{:.1f}%, no. {}</figcaption></figure>\n",
-          run_.test.are_pictures() ? html::image(run_.test.inputs[i].to(kUInt8), truth) : "", escaped(truth),
-          escaped(classes_[best_.indices[i].item<size_t>()]), 100 * best_.values[i].item(), i + 1);
+      gallery += fmt::format("<figure>{}<figcaption>{} read as <b>{}</b><br>{:.1f}%, no. {}</figcaption></figure>\n",
+                             run_.test.are_pictures() ? html::image(run_.test.inputs[i].to(kUInt8), truth) : "",
+                             escaped(truth), escaped(classes_[best_.indices[i].item<size_t>()]),
+                             100 * best_.values[i].item(), i + 1);
     }
-    return section(
-        "The most confident mistakes",
-        shown == 0 ? "There are none." : "With the model's confidence, and the place in the test set.",
-        gallery + "</div>");
+    return section("The most confident mistakes",
+                   shown == 0 ? "There are none." : "With the model's confidence, and the place in the test set.",
+                   gallery + "</div>");
   }
 
   std::string first_layer() const {
@@ -121,31 +116,27 @@ class Report {
     const Tensor weights = all[Slice(0, kMostUnits)];
     // A table's units are the rows of one picture.
     const Tensor planes = !run_.test.are_pictures() ? weights[{None, Slice(), Slice(0, 1024)}]
-                          : weights.dim() == 2 ? weights.reshape(Shape(blueprint.input_shape).inserted(0, -1))
-                                               : weights.squeeze(1);
+                          : weights.dim() == 2      ? weights.reshape(Shape(blueprint.input_shape).inserted(0, -1))
+                                                    : weights.squeeze(1);
     std::string gallery = run_.test.are_pictures() ? "<div class=\"gallery dense\">" : "<div class=gallery>";
     for (const Tensor& plane : unbind(planes)) {
       const Tensor unit = (plane / maximum(amax(abs(plane)), 1e-30)).unsqueeze(2);
       gallery += html::image(
-          (250 - relu(unit) * tensor({26, 135, 239}) - relu(-unit) * tensor({203, 139, 28})).to(kUInt8),
-          "weights");
+          (250 - relu(unit) * tensor({26, 135, 239}) - relu(-unit) * tensor({203, 139, 28})).to(kUInt8), "weights");
     }
-    return section(
-        "The first layer's weights",
-        fmt::format("{} of {} units. Orange is positive, and blue negative.", weights.size(0), all.size(0)),
-        gallery + "</div>");
+    return section("The first layer's weights",
+                   fmt::format("{} of {} units. Orange is positive, and blue negative.", weights.size(0), all.size(0)),
+                   gallery + "</div>");
   }
 
   std::string gradient_check() const {
-    const data::Batch batch =
-        run_.classifier.dataset(run_.test).get(arange(std::min<int64_t>(run_.test.size(), 100)));
+    const data::Batch batch = run_.classifier.dataset(run_.test).get(arange(std::min<int64_t>(run_.test.size(), 100)));
     Rows rows = {{"Gradient", "float64", "float32", "Differences", ""}};
     for (const Comparison& row : check_gradients(run_.classifier, batch)) {
-      rows.push_back({row.gradient, error_text(row.float64), error_text(row.float32),
-                      error_text(row.differences), row.passes() ? "ok" : "<b>mismatch</b>"});
+      rows.push_back({row.gradient, error_text(row.float64), error_text(row.float32), error_text(row.differences),
+                      row.passes() ? "ok" : "<b>mismatch</b>"});
     }
-    rows.push_back(
-        {"Limit", error_text(kFloat64Limit), error_text(kFloat32Limit), error_text(kDifferencesLimit), ""});
+    rows.push_back({"Limit", error_text(kFloat64Limit), error_text(kFloat32Limit), error_text(kDifferencesLimit), ""});
     return section("Gradient check",
                    "‖tape − reference‖ / ‖reference‖ on the trained model: against analytic layer gradients "
                    "in both float types, "
@@ -162,8 +153,8 @@ class Report {
 }  // namespace
 
 void write_report(const RunResults& run, const std::filesystem::path& folder) {
-  std::string csv = fmt::format("epoch,training_loss,training_accuracy,{0}_loss,{0}_accuracy,seconds\n",
-                                run.validation_name);
+  std::string csv =
+      fmt::format("epoch,training_loss,training_accuracy,{0}_loss,{0}_accuracy,seconds\n", run.validation_name);
   for (int epoch = 0; const auto& [training, validation, seconds] : run.history.epochs) {
     csv += fmt::format("{},{:.6g},{:.6g},{:.6g},{:.6g},{:.4f}\n", ++epoch, training.loss, training.accuracy,
                        validation.loss, validation.accuracy, seconds);

@@ -17,8 +17,8 @@ RunFolder::RunFolder(const Arguments& arguments) : path_(arguments.out) {
   }
   if (path_.empty() || arguments.overwrite) return;
   resumes_ = arguments.resume && fs::exists(checkpoint());
-  require(resumes_ || !fs::exists(model()),
-          "{} holds a model already; choose another --out, or add --overwrite", path_.string());
+  require(resumes_ || !fs::exists(model()), "{} holds a model already; choose another --out, or add --overwrite",
+          path_.string());
   require(resumes_ || !fs::exists(checkpoint()), "{} holds an unfinished run; add --resume or --overwrite",
           path_.string());
 }
@@ -36,8 +36,7 @@ void RunFolder::create() {
   require(!error, "cannot make the folder {}: {}", path_.string(), error.message());
   // What a killed run was still writing.
   for (const fs::path& entry : data::visible_entries(path_)) {
-    if (entry.extension() == ".partial" && entry.stem().stem() == checkpoint().filename())
-      fs::remove(entry, error);
+    if (entry.extension() == ".partial" && entry.stem().stem() == checkpoint().filename()) fs::remove(entry, error);
   }
 }
 

@@ -34,8 +34,8 @@ std::optional<nn::Schedule> schedule_for(const Recipe& recipe, nn::Optimizer& op
 
 std::string watched_name(const Recipe& recipe) { return recipe.validation > 0 ? "validation" : "test"; }
 
-nn::History fit(Classifier& classifier, const Recipe& recipe, const data::Splits& splits,
-                const RunFolder& folder, const Ranks& ranks, int64_t log_every, app::Console& console) {
+nn::History fit(Classifier& classifier, const Recipe& recipe, const data::Splits& splits, const RunFolder& folder,
+                const Ranks& ranks, int64_t log_every, app::Console& console) {
   data::Dataset training = classifier.dataset(splits.train);
   data::Dataset watched = classifier.dataset(splits.test);
   if (recipe.validation > 0) {
@@ -47,13 +47,12 @@ nn::History fit(Classifier& classifier, const Recipe& recipe, const data::Splits
   // Batch norm cannot learn from a last batch of one.
   const bool drops_last = recipe.architecture == "cnn" && training.size() % recipe.batch == 1;
   data::DataLoader loader(
-      training,
-      {.batch = recipe.batch,
-       .shuffle = true,
-       .drop_last = drops_last,
-       .seed = recipe.seed,
-       .augment = recipe.shift > 0 ? data::random_shift(recipe.shift, Shape(classifier.blueprint.input_shape))
-                                   : nullptr});
+      training, {.batch = recipe.batch,
+                 .shuffle = true,
+                 .drop_last = drops_last,
+                 .seed = recipe.seed,
+                 .augment = recipe.shift > 0 ? data::random_shift(recipe.shift, Shape(classifier.blueprint.input_shape))
+                                             : nullptr});
   data::DataLoader validation(watched, {.batch = kEvaluationBatch});
   nn::Optimizer optimizer = nn::make_optimizer(recipe.optimizer, classifier.network.parameters(),
                                                {.lr = recipe.lr, .weight_decay = recipe.weight_decay});
@@ -80,8 +79,7 @@ nn::History fit(Classifier& classifier, const Recipe& recipe, const data::Splits
   };
   const auto together = ranks.share_out(classifier.network, loader);
   stop_on_signals();
-  return nn::train(classifier.network, optimizer, loader, classifier.step_function(recipe.label_smoothing),
-                   options);
+  return nn::train(classifier.network, optimizer, loader, classifier.step_function(recipe.label_smoothing), options);
 }
 
 }  // namespace
@@ -94,9 +92,9 @@ int train(const Arguments& arguments, const RecipeFlags& flags, app::Console& co
   require(splits.train.size() > 0, "the data holds a test set, but no training set");
   const std::string held_out_from = splits.test.size() == 0 ? fingerprint(splits.train) : "";
   if (!held_out_from.empty()) splits = hold_out_test_set(splits.train, console);
-  const Recipe recipe = flags.resolve(
-      splits.train.are_pictures() ? "classic" : "table",
-      folder.resumes() ? data::read_safetensors(folder.checkpoint()).metadata : data::Metadata());
+  const Recipe recipe =
+      flags.resolve(splits.train.are_pictures() ? "classic" : "table",
+                    folder.resumes() ? data::read_safetensors(folder.checkpoint()).metadata : data::Metadata());
   manual_seed(recipe.seed);
   Classifier classifier(recipe, splits.train);
   classifier.blueprint.held_out_from = held_out_from;
@@ -115,18 +113,17 @@ int train(const Arguments& arguments, const RecipeFlags& flags, app::Console& co
   classifier.save(folder.model());
 
   const Tensor probabilities = classifier.probabilities(splits.test);
-  const double accuracy = sum(argmax(probabilities, 1) == splits.test.labels.indices).item() /
-                          static_cast<double>(splits.test.size());
+  const double accuracy =
+      sum(argmax(probabilities, 1) == splits.test.labels.indices).item() / static_cast<double>(splits.test.size());
   double seconds = 0;
   for (const nn::Epoch& epoch : history.epochs) seconds += epoch.seconds;
-  console.say("Test accuracy {:.2f}% on {} examples, after {:.2f} s of training", 100 * accuracy,
-              splits.test.size(), seconds);
+  console.say("Test accuracy {:.2f}% on {} examples, after {:.2f} s of training", 100 * accuracy, splits.test.size(),
+              seconds);
   console.say("Saved {}", folder.model().string());
   data::Metadata settings = settings_of(recipe);
   settings["training examples"] = std::to_string(splits.train.size());
   settings["test set"] = held_out_from.empty() ? "the data's own" : "held out at random";
-  write_report({classifier, history, watched_name(recipe), settings, splits.test, probabilities},
-               folder.path());
+  write_report({classifier, history, watched_name(recipe), settings, splits.test, probabilities}, folder.path());
   console.say("Report: {}", (folder.path() / "report.html").string());
   console.print_result({{"test_accuracy", accuracy},
                         {"test_count", splits.test.size()},

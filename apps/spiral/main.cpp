@@ -56,8 +56,7 @@ int train(Settings settings, bt::app::Console& console) {
   for (const int64_t width : settings.hidden) network.add(width, settings.activation);
   network.add(classes).finish("softmax_cross_entropy");
   settings.fit.on_epoch = [&](const bt::nn::History& history) {
-    if (std::ssize(history.epochs) % settings.log_every == 0)
-      console.show_epoch(history, settings.fit.epochs, "");
+    if (std::ssize(history.epochs) % settings.log_every == 0) console.show_epoch(history, settings.fit.epochs, "");
     return true;
   };
   const bt::app::Stopwatch stopwatch;
@@ -69,10 +68,8 @@ int train(Settings settings, bt::app::Console& console) {
               100 * metrics.accuracy, points.y.numel(), arms, classes, seconds);
   bt::data::write_png(settings.out, draw(network, points, classes));
   console.say("Drew {}", settings.out);
-  console.print_result({{"accuracy", metrics.accuracy},
-                        {"loss", metrics.loss},
-                        {"train_seconds", seconds},
-                        {"picture", settings.out}});
+  console.print_result(
+      {{"accuracy", metrics.accuracy}, {"loss", metrics.loss}, {"train_seconds", seconds}, {"picture", settings.out}});
   return 0;
 }
 
@@ -80,13 +77,10 @@ int train(Settings settings, bt::app::Console& console) {
 
 int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): app::run catches what users can cause
   using bt::app::at_least;
-  CLI::App program("Trains a small network on interleaved spirals, and draws its decision regions.",
-                   "backtape-spiral");
+  CLI::App program("Trains a small network on interleaved spirals, and draws its decision regions.", "backtape-spiral");
   Settings settings;
   bt::app::Console console;
-  program
-      .add_option("--classes", settings.spiral.classes,
-                  "Arm i is of class i mod this (default: one for each arm)")
+  program.add_option("--classes", settings.spiral.classes, "Arm i is of class i mod this (default: one for each arm)")
       ->check(at_least(2, 1000));
   program.option_defaults()->always_capture_default();
   program.add_option("--arms", settings.spiral.arms, "Arms, of 120 points each")->check(at_least(2, 1000));
@@ -100,14 +94,12 @@ int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): app::ru
   bt::app::add_hidden_flag(program, settings.hidden);
   program.add_option("--activation", settings.activation, "relu, tanh, sigmoid, elu, softplus or identity")
       ->check(bt::app::known_name([](const std::string& name) { bt::nn::Network().add(1, name); }));
-  program
-      .add_option("--init,--initializer", settings.network.initializer, "kaiming, xavier, normal or default")
+  program.add_option("--init,--initializer", settings.network.initializer, "kaiming, xavier, normal or default")
       ->check(bt::app::known_name([](const std::string& name) { const bt::nn::Network network(0, {name}); }));
   program.add_option("--epochs", settings.fit.epochs, "Passes over the points")->check(at_least(1));
   program.add_option("--batch", settings.fit.batch, "Points in a step; 0 for all")->check(at_least(0));
   program.add_option("--lr", settings.fit.lr, "Learning rate")->check(bt::app::above(0));
-  program
-      .add_option("--optimizer", settings.fit.optimizer, "sgd, momentum, nesterov, rmsprop, adam or adamw")
+  program.add_option("--optimizer", settings.fit.optimizer, "sgd, momentum, nesterov, rmsprop, adam or adamw")
       ->check(bt::app::optimizer_name());
   program.add_option("--log-every", settings.log_every, "Print the loss every N epochs")->check(at_least(1));
   program.option_defaults()->always_capture_default(false);

@@ -39,7 +39,7 @@ std::atomic<int> chosen_thread_count = 0;
 /// Spins until `ready()`, or returns false after `patience`. It soon starts to yield, so that a
 /// thread with real work, of this process or another, gets the core.
 bool spin_until(const auto& ready, std::chrono::microseconds patience) {
-  for (int spin = 0; spin < 256; ++spin) {
+  for (int spin = 0; spin < 1024; ++spin) {
     if (ready()) return true;
     platform::spin_pause();
   }
@@ -121,6 +121,8 @@ class alignas(128) Worker {
         asleep_.store(false);
       }
       if (!claim(State::Running)) continue;
+      // The closure points into the caller's frame, and each line of that is far away. Fetch them at once.
+      for (int64_t at = -256; at < 512; at += 64) __builtin_prefetch(static_cast<const char*>(share_.closure) + at);
       error_ = share_.run();
       state_.store(State::Idle, std::memory_order_release);
     }
@@ -171,14 +173,11 @@ void kernels::run_in_shares(int64_t count, int64_t most_shares, RangeFunction fu
   static auto* const team = new Team;  // never destroyed: its threads end with the process
   int64_t shares = std::min({count, most_shares, int64_t{get_num_threads()}});
   // A nested call, or one from a second thread, runs alone rather than wait for the team.
-  if (shares == 1 || team->busy.test(std::memory_order_relaxed) ||
-      team->busy.test_and_set(std::memory_order_acquire)) {
+  if (shares == 1 || team->busy.test(std::memory_order_relaxed) || team->busy.test_and_set(std::memory_order_acquire)) {
     return function(closure, 0, count);
   }
   shares = team->grow_to(shares - 1) + 1;
-  const auto share = [&](int64_t i) {
-    return Share{function, closure, count * i / shares, count * (i + 1) / shares};
-  };
+  const auto share = [&](int64_t i) { return Share{function, closure, count * i / shares, count * (i + 1) / shares}; };
   for (int64_t i = 1; i < shares; ++i) team->workers[i - 1].post(share(i));
   std::exception_ptr first_error = share(0).run();
   for (int64_t i = 1; i < shares; ++i) {

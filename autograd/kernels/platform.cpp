@@ -35,8 +35,7 @@ double smallest_quota() {
   std::ifstream memberships("/proc/self/cgroup");
   for (std::string line; std::getline(memberships, line);) {
     if (!line.starts_with("0::/")) continue;
-    for (const auto& part : std::filesystem::path(line.substr(4)))
-      cores = std::min(cores, quota_of(group /= part));
+    for (const auto& part : std::filesystem::path(line.substr(4))) cores = std::min(cores, quota_of(group /= part));
   }
   return cores;
 }

@@ -37,8 +37,8 @@ constexpr size_t kClasses = class_of(kLargestBlock) + 1;
 void* allocate_from_system(size_t size) {
   const bool huge = size >= 2 * kHugePage;
   void* block = nullptr;
-  require(posix_memalign(&block, huge ? kHugePage : kAlignment, size) == 0,
-          "out of memory: cannot allocate {} bytes", size);
+  require(posix_memalign(&block, huge ? kHugePage : kAlignment, size) == 0, "out of memory: cannot allocate {} bytes",
+          size);
   if (huge) platform::prefer_huge_pages(block, size);
   return block;
 }

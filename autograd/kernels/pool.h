@@ -71,8 +71,7 @@ inline void* allocate(std::size_t bytes) {
 inline void release(void* block, std::size_t bytes) noexcept {
   cache.allocated -= static_cast<std::int64_t>(bytes);
   const std::size_t size_class = class_of(bytes);
-  const bool has_room =
-      size_class < ThreadCache::kClasses && cache.lists[size_class].count < cache.limits[size_class];
+  const bool has_room = size_class < ThreadCache::kClasses && cache.lists[size_class].count < cache.limits[size_class];
   has_room ? cache.lists[size_class].push(block) : release_shared(block, bytes);
 }
 

@@ -108,8 +108,7 @@ void map(const Map& function, const Shape& shape, std::span<const Array> arrays)
   const int64_t row_axis = loops.sizes.size() - 2;
   const int64_t rows = loops.sizes[row_axis];
   const int64_t columns = loops.sizes.back();
-  const int64_t widest =
-      loops.transposing ? std::max(kTransposedColumns, kBlockElements / rows) : kBlockElements;
+  const int64_t widest = loops.transposing ? std::max(kTransposedColumns, kBlockElements / rows) : kBlockElements;
   const int64_t block_columns = std::min(columns, widest);
   const int64_t block_rows = std::min(rows, kBlockElements / block_columns);
   const int64_t across = ceil_div(columns, block_columns);
@@ -125,18 +124,17 @@ void map(const Map& function, const Shape& shape, std::span<const Array> arrays)
       const int64_t row = task / across % down * block_rows;
       for (size_t i = 0; i < arrays.size(); ++i) {
         const Shape& strides = loops.strides[i];
-        const int64_t offset = detail::offset_of(task / across / down, planes, strides) +
-                               row * strides[row_axis] + column * strides.back();
-        blocks[i] = {arrays[i].data + offset * element_size(arrays[i].type), strides[row_axis],
-                     strides.back()};
+        const int64_t offset = detail::offset_of(task / across / down, planes, strides) + row * strides[row_axis] +
+                               column * strides.back();
+        blocks[i] = {arrays[i].data + offset * element_size(arrays[i].type), strides[row_axis], strides.back()};
       }
       mapper.run(std::min(block_rows, rows - row), std::min(block_columns, columns - column), blocks);
     }
   });
 }
 
-void reduce(Reduction reduction, DType type, int64_t outer, int64_t length, int64_t inner,
-            const std::byte* in, std::byte* out) {
+void reduce(Reduction reduction, DType type, int64_t outer, int64_t length, int64_t inner, const std::byte* in,
+            std::byte* out) {
   // Long runs are reduced in pieces, and then the pieces' results, which also keeps a float32 sum accurate.
   const int64_t piece = inner == 1 ? 4096 : 128;
   const int64_t pieces = ceil_div(length, piece);
@@ -147,8 +145,7 @@ void reduce(Reduction reduction, DType type, int64_t outer, int64_t length, int6
 
   if (inner == 1 && pieces == 1) {
     parallel_for(outer, cycles + 4 * outer, [&](int64_t begin, int64_t end) {
-      of(type).reduce_each_row[reduction](end - begin, length, in + begin * length * size, length,
-                                          out + begin * size);
+      of(type).reduce_each_row[reduction](end - begin, length, in + begin * length * size, length, out + begin * size);
     });
     return;
   }
@@ -164,8 +161,7 @@ void reduce(Reduction reduction, DType type, int64_t outer, int64_t length, int6
       if (inner == 1) {
         of(type).reduce_each_row[reduction](1, count, from, count, to);
       } else {
-        of(type).reduce_each_column[reduction](count, std::min(kBlockElements, inner - column), from, inner,
-                                               to);
+        of(type).reduce_each_column[reduction](count, std::min(kBlockElements, inner - column), from, inner, to);
       }
     }
   });

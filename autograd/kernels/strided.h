@@ -28,7 +28,7 @@ inline constexpr int kMaxArrays = 4;
 void map(const Map& function, const Shape& shape, std::span<const Array> arrays);
 
 /// Reduces contiguous [outer, length, inner] to [outer, inner], in an order that the shape alone decides.
-void reduce(Reduction reduction, DType type, int64_t outer, int64_t length, int64_t inner,
-            const std::byte* in, std::byte* out);
+void reduce(Reduction reduction, DType type, int64_t outer, int64_t length, int64_t inner, const std::byte* in,
+            std::byte* out);
 
 }  // namespace backtape::kernels

@@ -137,8 +137,8 @@ struct Kernels {
   using Normalize = void (*)(const Normalization& rows);
   Normalize layer_norm = nullptr;           // out = (x − its row's mean) / its deviation · scale + shift
   Normalize layer_norm_gradient = nullptr;  // out for x, and sums for scale and shift
-  Normalize column_moments = nullptr;  // sums = Σ g · (x − mean) and Σ g, where g is grad, or else x − mean
-  Normalize column_affine = nullptr;   // out = (x − mean) · scale + shift, plus grad · grad_scale if set
+  Normalize column_moments = nullptr;       // sums = Σ g · (x − mean) and Σ g, where g is grad, or else x − mean
+  Normalize column_affine = nullptr;        // out = (x − mean) · scale + shift, plus grad · grad_scale if set
 
   By<UpdateRule, void (*)(const Update& update, int64_t begin, int64_t end)> update;
 };

@@ -13,8 +13,7 @@ class Pair {
  public:
   Pair(const char* name, const Operand& first, const Operand& second, bool floating = false)
       : scope_(name, first.where),
-        type_(floating ? detail::floating_for(detail::result_type(first, second))
-                       : detail::result_type(first, second)),
+        type_(floating ? detail::floating_for(detail::result_type(first, second)) : detail::result_type(first, second)),
         first_(first, type_),
         second_(second, type_) {}
 
@@ -74,8 +73,9 @@ Tensor div(const Operand& a, const Operand& b) {
   const Pair pair("div", a, b, true);
   return record("div", pair.compute(Binary::Div, 4),
                 wrt(pair.a(), [b = save_for(pair.a(), pair.b())](const Tensor& grad) { return grad / *b; }),
-                wrt(pair.b(), [a = save_for(pair.b(), pair.a()), b = save_for(pair.b(), pair.b())](
-                                  const Tensor& grad) { return grad * (*a / *b / -*b); }));
+                wrt(pair.b(), [a = save_for(pair.b(), pair.a()), b = save_for(pair.b(), pair.b())](const Tensor& grad) {
+                  return grad * (*a / *b / -*b);
+                }));
 }
 
 Tensor pow(const Operand& base, const Operand& exponent) {
@@ -83,8 +83,7 @@ Tensor pow(const Operand& base, const Operand& exponent) {
   const Tensor& x = pair.a();
   if (exponent.tensor == nullptr) {
     const double power = exponent.number.real();
-    require(power >= 0 || is_floating(x.dtype()),
-            "an integer tensor has no negative power; convert it with to()");
+    require(power >= 0 || is_floating(x.dtype()), "an integer tensor has no negative power; convert it with to()");
     if (power == 1) return x.clone();
     if (power == 2) return square(x);
     if (power == 3) return square(x) * x;
@@ -95,14 +94,13 @@ Tensor pow(const Operand& base, const Operand& exponent) {
   }
   // The limits at a base of 0 are taken before anything is computed, so that higher derivatives are finite
   // too.
-  return record(
-      "pow", pair.compute(Binary::Pow, 100),
-      wrt(x, [x = save(x), y = save(pair.b())](
-                 const Tensor& grad) { return grad * *y * pow(where(*y == 0 && *x == 0, 1, *x), *y - 1); }),
-      wrt(pair.b(), [x = save(x), y = save(pair.b())](const Tensor& grad) {
-        const Tensor safe = where(*x == 0 && *y >= 0, 1, *x);
-        return grad * pow(safe, *y) * log(safe);
-      }));
+  return record("pow", pair.compute(Binary::Pow, 100),
+                wrt(x, [x = save(x), y = save(pair.b())](
+                           const Tensor& grad) { return grad * *y * pow(where(*y == 0 && *x == 0, 1, *x), *y - 1); }),
+                wrt(pair.b(), [x = save(x), y = save(pair.b())](const Tensor& grad) {
+                  const Tensor safe = where(*x == 0 && *y >= 0, 1, *x);
+                  return grad * pow(safe, *y) * log(safe);
+                }));
 }
 
 Tensor neg(const Input& x) {
@@ -130,8 +128,7 @@ Tensor clamp(const Input& x, std::optional<Scalar> low, std::optional<Scalar> hi
   if (low) result = maximum(result, *low);
   if (high) result = minimum(result, *high);
   Saved y = save_for(x, result);
-  return record("clamp", std::move(result),
-                wrt(x, [x = save_for(x, x), y = std::move(y)](const Tensor& grad) {
+  return record("clamp", std::move(result), wrt(x, [x = save_for(x, x), y = std::move(y)](const Tensor& grad) {
                   return where(*x == *y, grad, 0);
                 }));
 }

@@ -59,8 +59,7 @@ class Head {
 
   /// The keys' and values' gradients start as zeros.
   void backward(int64_t head, const Tensor& grad, const std::array<Tensor, 3>& out) {
-    kernels_.copy(value_width_, all_.keys(), {turned_values_, all_.keys()},
-                  turned(rows_of(all_.value, head)));
+    kernels_.copy(value_width_, all_.keys(), {turned_values_, all_.keys()}, turned(rows_of(all_.value, head)));
     for_each_band(head, [&](int64_t first, int64_t rows, int64_t seen) {
       const Block upstream = rows_of(grad, head, first);
       kernels_.multiply({.m = seen,
@@ -97,8 +96,7 @@ class Head {
  private:
   static Block rows_of(const Tensor& x, int64_t head, int64_t first = 0) {
     const int64_t row_stride = x.strides()[x.dim() - 2];
-    const int64_t offset =
-        detail::offset_of(head, x.shape().part(0, x.dim() - 2), x.strides()) + first * row_stride;
+    const int64_t offset = detail::offset_of(head, x.shape().part(0, x.dim() - 2), x.strides()) + first * row_stride;
     return {detail::data<T>(x) + offset, row_stride, x.strides().back()};
   }
   static Block turned(const Block& block) { return {block.data, block.column_stride, block.row_stride}; }
@@ -173,8 +171,8 @@ Tensor allocate_after(const Tensor& model, int64_t columns) {
 Tensor fused_attention(const Attention& all) {
   Tensor result = allocate_after(all.query, all.value.size(-1));
   for_each_head(all, [&](auto& head, int64_t i) { head.forward(i, result); });
-  const auto rule = [query = save(all.query), key = save(all.key), value = save(all.value),
-                     bias = save(all.bias), scale = all.scale, causal = all.causal](BackwardStep& step) {
+  const auto rule = [query = save(all.query), key = save(all.key), value = save(all.value), bias = save(all.bias),
+                     scale = all.scale, causal = all.causal](BackwardStep& step) {
     if (is_grad_enabled()) {
       return detail::differentiate_composition(step, {*query, *key, *value}, [&](const auto& in) {
         return Attention{in[0], in[1], in[2], *bias, scale, causal}.composed(0);
@@ -183,8 +181,7 @@ Tensor fused_attention(const Attention& all) {
     const Attention again{*query, *key, *value, *bias, scale, causal};
     const auto like = [](const Tensor& x) { return allocate_after(x, x.size(-1)); };
     std::array<Tensor, 3> out = {like(again.query), like(again.key).zero_(), like(again.value).zero_()};
-    for_each_head(again,
-                  [&, &upstream = step.grad()](auto& head, int64_t i) { head.backward(i, upstream, out); });
+    for_each_head(again, [&, &upstream = step.grad()](auto& head, int64_t i) { head.backward(i, upstream, out); });
     for (size_t i = 0; i < out.size(); ++i) step.give(i, std::move(out[i]));
   };
   return record("scaled_dot_product_attention", std::move(result), {&all.query, &all.key, &all.value}, rule);
@@ -197,8 +194,7 @@ Tensor scaled_dot_product_attention(const Input& query, const Tensor& key, const
   const OpScope scope("scaled_dot_product_attention", query.where);
   require(std::min({query.dim(), key.dim(), value.dim()}) >= 2 && query.size(-1) == key.size(-1) &&
               key.size(-2) == value.size(-2),
-          "a query of shape {}, a key of {} and a value of {} do not fit", query.shape(), key.shape(),
-          value.shape());
+          "a query of shape {}, a key of {} and a value of {} do not fit", query.shape(), key.shape(), value.shape());
   detail::require_same_floating(query, key);
   detail::require_same_floating(query, value);
   const auto leading = [](const Tensor& x) { return x.shape().part(0, x.dim() - 2); };
@@ -208,19 +204,17 @@ Tensor scaled_dot_product_attention(const Input& query, const Tensor& key, const
     return shape == x.shape() ? x : x.expand(shape);
   };
   const auto whole = [&](const Tensor& x) { return for_heads(x, x.size(-2), x.size(-1)); };
-  Attention all{
-      whole(query),     whole(key), whole(value), {}, options.scale.value_or(1 / std::sqrt(query.size(-1))),
-      options.is_causal};
+  Attention all{whole(query),     whole(key), whole(value), {}, options.scale.value_or(1 / std::sqrt(query.size(-1))),
+                options.is_causal};
   if (const Tensor& mask = options.attn_mask; mask.defined()) {
     require(mask.dtype() == kBool || is_floating(mask.dtype()), "the {} mask must be bool or float, not {}",
             mask.shape(), mask.dtype());
-    all.bias = for_heads((mask.dtype() == kBool ? where(mask, 0.0, -INFINITY) : mask).to(query.dtype()),
-                         all.queries(), all.keys());
+    all.bias = for_heads((mask.dtype() == kBool ? where(mask, 0.0, -INFINITY) : mask).to(query.dtype()), all.queries(),
+                         all.keys());
   }
   const bool is_empty = all.query.numel() == 0 || all.value.numel() == 0;
   const bool learns_bias = is_grad_enabled() && detail::needs_gradient(all.bias);
-  return options.dropout_p != 0 || learns_bias || is_empty ? all.composed(options.dropout_p)
-                                                           : fused_attention(all);
+  return options.dropout_p != 0 || learns_bias || is_empty ? all.composed(options.dropout_p) : fused_attention(all);
 }
 
 }  // namespace backtape

@@ -22,17 +22,14 @@ class Convolution {
       : input_(input),
         weight_(weight),
         groups_(options.groups),
-        window_(detail::window_over(input, {weight[2], weight[3]}, options.stride, options.padding,
-                                    options.dilation)),
-        padded_{input[0], input[1], input[2] + 2 * options.padding.down,
-                input[3] + 2 * options.padding.across} {}
+        window_(detail::window_over(input, {weight[2], weight[3]}, options.stride, options.padding, options.dilation)),
+        padded_{input[0], input[1], input[2] + 2 * options.padding.down, input[3] + 2 * options.padding.across} {}
 
   Tensor result(const Tensor& x, const Tensor& weight, const Tensor& bias) const {
-    return record(
-        "conv", compute_result(x, weight, bias),
-        wrt(x, [*this, weight = save(weight)](const Tensor& grad) { return input_gradient(grad, *weight); }),
-        wrt(weight, [*this, x = save(x)](const Tensor& grad) { return weight_gradient(*x, grad); }),
-        wrt(bias, [](const Tensor& grad) { return sum(grad, {0, 2, 3}); }));
+    return record("conv", compute_result(x, weight, bias),
+                  wrt(x, [*this, weight = save(weight)](const Tensor& grad) { return input_gradient(grad, *weight); }),
+                  wrt(weight, [*this, x = save(x)](const Tensor& grad) { return weight_gradient(*x, grad); }),
+                  wrt(bias, [](const Tensor& grad) { return sum(grad, {0, 2, 3}); }));
   }
 
  private:
@@ -42,15 +39,13 @@ class Convolution {
     return record(
         "conv_input_gradient", compute_input_gradient(grad, weight),
         wrt(grad, [*this, weight = save(weight)](const Tensor& above) { return result(above, *weight, {}); }),
-        wrt(weight,
-            [*this, grad = save(grad)](const Tensor& above) { return weight_gradient(above, *grad); }));
+        wrt(weight, [*this, grad = save(grad)](const Tensor& above) { return weight_gradient(above, *grad); }));
   }
 
   Tensor weight_gradient(const Tensor& x, const Tensor& grad) const {
-    return record(
-        "conv_weight_gradient", compute_weight_gradient(x, grad),
-        wrt(x, [*this, grad = save(grad)](const Tensor& above) { return input_gradient(*grad, above); }),
-        wrt(grad, [*this, x = save(x)](const Tensor& above) { return result(*x, above, {}); }));
+    return record("conv_weight_gradient", compute_weight_gradient(x, grad),
+                  wrt(x, [*this, grad = save(grad)](const Tensor& above) { return input_gradient(*grad, above); }),
+                  wrt(grad, [*this, x = save(x)](const Tensor& above) { return result(*x, above, {}); }));
   }
 
   Tensor compute_result(const Tensor& x, const Tensor& weight, const Tensor& bias) const {
@@ -66,10 +61,8 @@ class Convolution {
       kernels::parallel_for(std::ssize(windows), out.numel() * depth() / 4, [&](int64_t begin, int64_t end) {
         for (int64_t i = begin; i < end; ++i) {
           std::byte* const pixel = at(out, i * outputs());
-          kernels::of(type).weigh_runs({at(images, windows[i]), taps.data(), depth(), outputs()},
-                                       data(factors), pixel);
-          if (bias.defined())
-            add(outputs(), pixel, std::array<const void*, 2>{pixel, data(addend)}.data(), 0);
+          kernels::of(type).weigh_runs({at(images, windows[i]), taps.data(), depth(), outputs()}, data(factors), pixel);
+          if (bias.defined()) add(outputs(), pixel, std::array<const void*, 2>{pixel, data(addend)}.data(), 0);
         }
       });
       return out;
@@ -129,16 +122,14 @@ class Convolution {
   Tensor compute_input_gradient(const Tensor& grad, const Tensor& weight) const {
     const DType type = grad.dtype();
     const Tensor upstream = detail::in_order(grad, detail::channels_last());
-    const Tensor factors =
-        detail::in_order(weight, is_depthwise() ? weight_order() : detail::channels_last());
+    const Tensor factors = detail::in_order(weight, is_depthwise() ? weight_order() : detail::channels_last());
     const Tensor out = detail::allocate_images(padded_, type);
     const Offsets windows = window_offsets(1);
     // Without gaps between the taps, a whole row of the kernel is one run.
     const bool rows_are_runs = groups_ == 1 && window_.dilation[1] == 1 && !is_depthwise();
     const int64_t run = is_depthwise() ? outputs() : weight_[1] * (rows_are_runs ? weight_[3] : 1);
     Offsets runs = tap_offsets(1);
-    if (rows_are_runs)
-      std::erase_if(runs, [&](int64_t offset) { return offset % (padded_[3] * input_[1]) != 0; });
+    if (rows_are_runs) std::erase_if(runs, [&](int64_t offset) { return offset % (padded_[3] * input_[1]) != 0; });
     const int64_t per_image = std::ssize(windows);
     const int64_t image_size = padded_.without(0).numel();
     const int64_t band = std::clamp<int64_t>(32768 / depth(), 48, 1024);
@@ -152,19 +143,17 @@ class Convolution {
                     (detail::ceil_div(first + count, per_image) - cleared) * image_size * element_size(type));
         for (int64_t group = 0; group < (is_depthwise() ? 1 : groups_); ++group) {
           if (!is_depthwise()) {
-            kernels::multiply(type,
-                              {.m = count,
-                               .n = depth(),
-                               .k = group_outputs(),
-                               .a = {at(upstream, first * outputs() + group * group_outputs()), outputs()},
-                               .b = {at(factors, group * group_outputs() * depth()), depth()},
-                               .c = {columns.data(), depth()}});
+            kernels::multiply(type, {.m = count,
+                                     .n = depth(),
+                                     .k = group_outputs(),
+                                     .a = {at(upstream, first * outputs() + group * group_outputs()), outputs()},
+                                     .b = {at(factors, group * group_outputs() * depth()), depth()},
+                                     .c = {columns.data(), depth()}});
           }
           for (int64_t i = 0, image = first / per_image, window = first % per_image; i < count; ++i) {
-            const kernels::Runs target{at(out, image * image_size + windows[window] + group * weight_[1]),
-                                       runs.data(), std::ssize(runs), run};
-            const void* const terms =
-                static_cast<std::byte*>(columns.data()) + i * depth() * element_size(type);
+            const kernels::Runs target{at(out, image * image_size + windows[window] + group * weight_[1]), runs.data(),
+                                       std::ssize(runs), run};
+            const void* const terms = static_cast<std::byte*>(columns.data()) + i * depth() * element_size(type);
             kernels::of(type).add_to_runs(target, is_depthwise() ? data(factors) : terms,
                                           is_depthwise() ? at(upstream, (first + i) * outputs()) : nullptr);
             if (++window == per_image) window = 0, ++image;
@@ -183,9 +172,8 @@ class Convolution {
   Tensor padded(const Tensor& x) const {
     if (padded_ == input_) return detail::in_order(x, detail::channels_last());
     Tensor whole = detail::allocate_images(padded_, x.dtype());
-    kernels::parallel_for(whole.nbytes(), whole.nbytes() / 16, [&](int64_t begin, int64_t end) {
-      std::memset(data(whole) + begin, 0, end - begin);
-    });
+    kernels::parallel_for(whole.nbytes(), whole.nbytes() / 16,
+                          [&](int64_t begin, int64_t end) { std::memset(data(whole) + begin, 0, end - begin); });
     detail::copy_into(inner_part(whole), x);
     return whole;
   }
@@ -196,8 +184,7 @@ class Convolution {
     Offsets offsets(images * down * across);
     const int64_t step = window_.stride[1] * input_[1];
     for (int64_t line = 0; line < images * down; ++line) {
-      const int64_t start =
-          (line / down * padded_[2] + line % down * window_.stride[0]) * padded_[3] * input_[1];
+      const int64_t start = (line / down * padded_[2] + line % down * window_.stride[0]) * padded_[3] * input_[1];
       for (int64_t x = 0; x < across; ++x) offsets[line * across + x] = start + x * step;
     }
     return offsets;
@@ -238,14 +225,13 @@ Tensor convolve(const Tensor& x, const Tensor& weight, const Tensor& bias, int64
   detail::require_same_floating(x, bias);
   return detail::as_image_batch(x, spatial, [&](const Tensor& images) {
     const int64_t groups = options.groups;
-    require(
-        weight.dim() == spatial + 2 && weight.numel() > 0 && groups > 0 && groups <= weight.size(0) &&
-            weight.size(0) % groups == 0 && weight.size(1) * groups == images.size(1),
-        "an input of shape {} does not fit a weight of {}, which is [out, in / groups, ...], with {} groups",
-        x.shape(), weight.shape(), groups);
+    require(weight.dim() == spatial + 2 && weight.numel() > 0 && groups > 0 && groups <= weight.size(0) &&
+                weight.size(0) % groups == 0 && weight.size(1) * groups == images.size(1),
+            "an input of shape {} does not fit a weight of {}, which is [out, in / groups, ...], with {} groups",
+            x.shape(), weight.shape(), groups);
     if (bias.defined()) {
-      require(bias.shape() == Shape{weight.size(0)}, "a bias of shape {} does not fit a weight of {}",
-              bias.shape(), weight.shape());
+      require(bias.shape() == Shape{weight.size(0)}, "a bias of shape {} does not fit a weight of {}", bias.shape(),
+              weight.shape());
     }
     const Tensor kernel = spatial == 1 ? weight.unsqueeze(2) : weight;
     return Convolution(images.shape(), kernel.shape(), options).result(images, kernel, bias);
@@ -261,11 +247,9 @@ Tensor conv2d(const Input& x, const Tensor& weight, const Tensor& bias, const Co
 
 Tensor conv1d(const Input& x, const Tensor& weight, const Tensor& bias, const ConvOptions& options) {
   const OpScope scope("conv1d", x.where);
-  return convolve(x, weight, bias, 1,
-                  {{1, options.stride.across},
-                   {0, options.padding.across},
-                   {1, options.dilation.across},
-                   options.groups});
+  return convolve(
+      x, weight, bias, 1,
+      {{1, options.stride.across}, {0, options.padding.across}, {1, options.dilation.across}, options.groups});
 }
 
 }  // namespace backtape

@@ -70,8 +70,8 @@ Tensor ones_like(const Input& x) { return full_like(x, 1); }
 
 Tensor arange(Scalar start, Scalar stop, Scalar step, std::optional<DType> type) {
   const double steps = std::ceil((stop.real() - start.real()) / step.real());
-  require(steps >= 0 && steps < 0x1p56, "arange: steps of {} do not lead from {} to {}", step.real(),
-          start.real(), stop.real());
+  require(steps >= 0 && steps < 0x1p56, "arange: steps of {} do not lead from {} to {}", step.real(), start.real(),
+          stop.real());
   const auto count = static_cast<int64_t>(steps);
   if (std::max({start.dtype(), stop.dtype(), step.dtype()}) == kFloat32) {
     return generated(count, type.value_or(kFloat32),
@@ -91,8 +91,7 @@ Tensor arange(Scalar stop, std::optional<DType> type) { return arange(0, stop, 1
 
 Tensor linspace(double first, double last, int64_t count, DType type) {
   const auto intervals = static_cast<double>(std::max<int64_t>(count - 1, 1));
-  return generated(count, type,
-                   [&](int64_t i) { return std::lerp(first, last, static_cast<double>(i) / intervals); });
+  return generated(count, type, [&](int64_t i) { return std::lerp(first, last, static_cast<double>(i) / intervals); });
 }
 
 Tensor eye(int64_t size, DType type) {
@@ -101,19 +100,16 @@ Tensor eye(int64_t size, DType type) {
   return result;
 }
 
-Tensor detail::wrap_checked(void* data, std::size_t count, const Shape& shape, const Shape& strides,
-                            DType type) {
+Tensor detail::wrap_checked(void* data, std::size_t count, const Shape& shape, const Shape& strides, DType type) {
   const auto available = static_cast<int64_t>(count);
-  require(
-      strides.size() == shape.size() && std::ranges::all_of(strides, [](int64_t step) { return step >= 0; }),
-      "from_blob: the shape {} needs one stride of at least 0 for each axis, and got {}", shape, strides);
+  require(strides.size() == shape.size() && std::ranges::all_of(strides, [](int64_t step) { return step >= 0; }),
+          "from_blob: the shape {} needs one stride of at least 0 for each axis, and got {}", shape, strides);
   double last = 0;  // as a double, which huge strides cannot overflow
   for (int64_t axis = 0; axis < shape.size(); ++axis) {
     last += static_cast<double>(shape[axis] - 1) * static_cast<double>(strides[axis]);
   }
   require(shape.numel() == 0 || last < static_cast<double>(available),
-          "from_blob: the shape {} with strides {} reaches beyond the buffer's {} elements", shape, strides,
-          count);
+          "from_blob: the shape {} with strides {} reaches beyond the buffer's {} elements", shape, strides, count);
   return borrow(data, shape, strides, type);
 }
 

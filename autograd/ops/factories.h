@@ -66,8 +66,8 @@ Tensor from_blob(std::span<T, kExtent> buffer, const Shape& shape, const Shape& 
 /// The same for row-major elements.
 template <Element T, std::size_t kExtent>
 Tensor from_blob(std::span<T, kExtent> buffer, const Shape& shape) {
-  require(static_cast<std::size_t>(shape.numel()) == buffer.size(),
-          "from_blob: {} elements do not make the shape {}", buffer.size(), shape);
+  require(static_cast<std::size_t>(shape.numel()) == buffer.size(), "from_blob: {} elements do not make the shape {}",
+          buffer.size(), shape);
   return from_blob(buffer, shape, detail::contiguous_strides(shape));
 }
 

@@ -10,8 +10,7 @@ void differentiate_composition(BackwardStep& step, std::vector<Tensor> inputs,
   for (size_t i = 0; i < inputs.size(); ++i) {
     if (step.needs(i)) wanted.push_back(inputs[i] = inputs[i].reshape(inputs[i].shape()));
   }
-  const std::vector<Tensor> gradients =
-      grad({composition(inputs)}, wanted, {step.grad()}, {.create_graph = true}, {});
+  const std::vector<Tensor> gradients = grad({composition(inputs)}, wanted, {step.grad()}, {.create_graph = true}, {});
   for (size_t i = 0, next = 0; i < inputs.size(); ++i) {
     if (step.needs(i)) step.give(i, gradients[next++]);
   }

@@ -84,8 +84,7 @@ Tensor corner(const Tensor& x, const Tensor& index, int64_t except) {
   Tensor part = x;
   for (int64_t axis = 0; axis < x.dim(); ++axis) {
     if (axis == except || index.shape()[axis] == x.shape()[axis]) continue;
-    require(index.shape()[axis] < x.shape()[axis], "an index of shape {} does not fit {}", index.shape(),
-            x.shape());
+    require(index.shape()[axis] < x.shape()[axis], "an index of shape {} does not fit {}", index.shape(), x.shape());
     part = slice(part, axis, 0, index.shape()[axis]);
   }
   return part;
@@ -101,19 +100,18 @@ Tensor row_major_copy(const Tensor& x) {
 Tensor lazy_zeros(const Shape& shape, DType type) { return zeros({}, type).expand(shape); }
 
 void require_same_type(const Tensor& x, const Tensor& source) {
-  require(x.dtype() == source.dtype(), "cannot add {} {} into {} {}", source.dtype(), source.shape(),
-          x.dtype(), x.shape());
+  require(x.dtype() == source.dtype(), "cannot add {} {} into {} {}", source.dtype(), source.shape(), x.dtype(),
+          x.shape());
 }
 
 }  // namespace
 
 Tensor detail::checked_indices(const Tensor& index, int64_t size, const char* noun) {
-  require(index.dtype() == kInt64 || index.dtype() == kUInt8,
-          "each {} must be an integer, and the {} tensor is {}", noun, index.shape(), index.dtype());
+  require(index.dtype() == kInt64 || index.dtype() == kUInt8, "each {} must be an integer, and the {} tensor is {}",
+          noun, index.shape(), index.dtype());
   Tensor indices = row_major(index.to(kInt64));
   for (const int64_t value : indices.span<int64_t>()) {
-    require(value >= 0 && value < size, "{} {} is out of range: it must be at least 0 and below {}", noun,
-            value, size);
+    require(value >= 0 && value < size, "{} {} is out of range: it must be at least 0 and below {}", noun, value, size);
   }
   return indices;
 }
@@ -121,8 +119,7 @@ Tensor detail::checked_indices(const Tensor& index, int64_t size, const char* no
 Tensor index_select(const Input& x, int64_t axis, const Tensor& index) {
   const OpScope scope("index_select", x.where);
   axis = detail::wrap_axis(axis, x.shape());
-  require(index.dim() <= 1, "the index into {} must have one axis, and has the shape {}", x.shape(),
-          index.shape());
+  require(index.dim() <= 1, "the index into {} must have one axis, and has the shape {}", x.shape(), index.shape());
   const Tensor indices = detail::checked_indices(index, x.shape()[axis]);
   return record("index_select", select_slices(x, axis, indices),
                 wrt(x, [axis, shape = x.shape(), index = save(indices)](const Tensor& grad) {
@@ -134,16 +131,15 @@ Tensor index_add(const Input& x, int64_t axis, const Tensor& index, const Tensor
   const OpScope scope("index_add", x.where);
   axis = detail::wrap_axis(axis, x.shape());
   require(index.dim() <= 1 && source.shape() == x.shape().with(axis, index.numel()),
-          "a source of shape {} and an index of {} do not fit axis {} of {}", source.shape(), index.shape(),
-          axis, x.shape());
+          "a source of shape {} and an index of {} do not fit axis {} of {}", source.shape(), index.shape(), axis,
+          x.shape());
   require_same_type(x, source);
   const Tensor indices = detail::checked_indices(index, x.shape()[axis]);
   Tensor result = row_major_copy(x);
   add_slices(result, axis, indices, source);
-  return record("index_add", std::move(result), wrt(x, detail::unchanged),
-                wrt(source, [axis, index = save(indices)](const Tensor& grad) {
-                  return index_select(grad, axis, *index);
-                }));
+  return record(
+      "index_add", std::move(result), wrt(x, detail::unchanged),
+      wrt(source, [axis, index = save(indices)](const Tensor& grad) { return index_select(grad, axis, *index); }));
 }
 
 Tensor gather(const Input& x, int64_t axis, const Tensor& index) {
@@ -154,9 +150,8 @@ Tensor gather(const Input& x, int64_t axis, const Tensor& index) {
   const Tensor indices = detail::checked_indices(index, x.shape()[axis]);
   Tensor result = detail::allocate(index.shape(), x.dtype());
   with_type(x.dtype(), [&]<class T>() {
-    for_each_index(
-        indices, axis, x.shape()[axis],
-        [from = data<T>(source), to = data<T>(result)](int64_t place, int64_t at) { to[at] = from[place]; });
+    for_each_index(indices, axis, x.shape()[axis],
+                   [from = data<T>(source), to = data<T>(result)](int64_t place, int64_t at) { to[at] = from[place]; });
   });
   return record("gather", std::move(result),
                 wrt(part, [axis, shape = part.shape(), index = save(indices)](const Tensor& grad) {
@@ -183,16 +178,14 @@ Tensor scatter_add(const Input& x, int64_t axis, const Tensor& index, const Tens
                      to[place] = static_cast<T>(to[place] + from[at]);
                    });
   });
-  return record(
-      "scatter_add", std::move(result), wrt(x, detail::unchanged),
-      wrt(used, [axis, index = save(indices)](const Tensor& grad) { return gather(grad, axis, *index); }));
+  return record("scatter_add", std::move(result), wrt(x, detail::unchanged),
+                wrt(used, [axis, index = save(indices)](const Tensor& grad) { return gather(grad, axis, *index); }));
 }
 
 Tensor embedding(const Input& indices, const Tensor& weight) {
   const OpScope scope("embedding", indices.where);
   require(weight.dim() == 2, "the weight has the shape {}, not [count, width]", weight.shape());
-  return index_select(weight, 0, indices.flatten())
-      .reshape(indices.shape().inserted(indices.dim(), weight.size(1)));
+  return index_select(weight, 0, indices.flatten()).reshape(indices.shape().inserted(indices.dim(), weight.size(1)));
 }
 
 Tensor one_hot(const Input& labels, int64_t classes) {
@@ -200,8 +193,7 @@ Tensor one_hot(const Input& labels, int64_t classes) {
   if (classes < 0) classes = amax(labels).item<int64_t>() + 1;
   const Tensor indices = detail::checked_indices(labels, classes, "label");
   Tensor result = zeros(labels.shape().inserted(labels.dim(), classes), kInt64);
-  for (int64_t i = 0; i < indices.numel(); ++i)
-    data<int64_t>(result)[i * classes + data<int64_t>(indices)[i]] = 1;
+  for (int64_t i = 0; i < indices.numel(); ++i) data<int64_t>(result)[i * classes + data<int64_t>(indices)[i]] = 1;
   return result;
 }
 

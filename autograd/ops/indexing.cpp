@@ -13,8 +13,7 @@ struct Pick {
 };
 
 int64_t axes_taken_by(const Index& index) {
-  if (const auto* tensor = std::get_if<Tensor>(&index.value))
-    return tensor->dtype() == kBool ? tensor->dim() : 1;
+  if (const auto* tensor = std::get_if<Tensor>(&index.value)) return tensor->dtype() == kBool ? tensor->dim() : 1;
   return std::holds_alternative<int64_t>(index.value) || std::holds_alternative<Slice>(index.value) ? 1 : 0;
 }
 
@@ -23,8 +22,7 @@ void add_picks(pool::Vector<Pick>& picks, const Tensor& x, int64_t axis, const T
     require(!is_floating(index.dtype()), "an index tensor must be int64 or bool, and is {}", index.dtype());
     const Tensor wide = index.to(kInt64);
     const int64_t size = x.shape()[axis];
-    picks.push_back(
-        {axis, detail::checked_indices(where(wide < 0 && wide >= -size, wide + size, wide), size)});
+    picks.push_back({axis, detail::checked_indices(where(wide < 0 && wide >= -size, wide + size, wide), size)});
     return;
   }
   require(index.dim() > 0 && index.shape() == x.shape().part(axis, axis + index.dim()),
@@ -54,9 +52,7 @@ Tensor apply_picks(const Tensor& x, const pool::Vector<Pick>& picks) {
 
 }  // namespace
 
-Tensor Tensor::operator[](const Index& index) const {
-  return operator[](std::initializer_list<Index>{index});
-}
+Tensor Tensor::operator[](const Index& index) const { return operator[](std::initializer_list<Index>{index}); }
 
 Tensor Tensor::operator[](std::initializer_list<Index> indices) const {
   const OpScope scope("index", indices.size() > 0 ? indices.begin()->where : Location());

@@ -30,8 +30,7 @@ class Index {
  public:
   template <std::integral T>
     requires(!std::same_as<T, bool>)
-  Index(T position, Location caller = Location::current())
-      : value(static_cast<int64_t>(position)), where(caller) {}
+  Index(T position, Location caller = Location::current()) : value(static_cast<int64_t>(position)), where(caller) {}
   Index(Slice slice, Location caller = Location::current()) : value(slice), where(caller) {}
   Index(std::nullopt_t new_axis, Location caller = Location::current()) : value(new_axis), where(caller) {}
   Index(EllipsisType rest, Location caller = Location::current()) : value(rest), where(caller) {}

@@ -33,8 +33,7 @@ struct Window {
   Tensor record_replaced(Tensor result, const Tensor& whole, const Tensor& values) const {
     return record(
         "copy_", std::move(result),
-        wrt(whole,
-            [window = *this](const Tensor& grad) { return window.replace(grad, zeros({}, grad.dtype())); }),
+        wrt(whole, [window = *this](const Tensor& grad) { return window.replace(grad, zeros({}, grad.dtype())); }),
         wrt(values, [window = *this](const Tensor& grad) { return window.read(grad); }));
   }
 
@@ -54,8 +53,7 @@ void require_distinct_elements(const Tensor& x) {
   for (int64_t i = x.dim() - 1; i >= 0; --i) {
     if (x.shape()[order[i]] == 1) continue;
     require(x.strides()[order[i]] >= covered,
-            "several elements of the {} tensor share one place in memory, as after expand; clone it first",
-            x.shape());
+            "several elements of the {} tensor share one place in memory, as after expand; clone it first", x.shape());
     covered += (x.shape()[order[i]] - 1) * x.strides()[order[i]];
   }
 }
@@ -65,8 +63,7 @@ Tensor safe_from(const Tensor& target, const Tensor& values) {
   const auto end_of = [](const Tensor& x) {
     return data(x) + detail::extent(x.shape(), x.strides()) * element_size(x.dtype());
   };
-  const bool overlap =
-      std::less<>()(data(target), end_of(values)) && std::less<>()(data(values), end_of(target));
+  const bool overlap = std::less<>()(data(target), end_of(values)) && std::less<>()(data(values), end_of(target));
   return overlap ? detail::copy_of(values) : values;
 }
 
@@ -102,9 +99,8 @@ void rewrite_history(const Tensor& target, const Tensor& values) {
                                   return window.replace(zeros({}, grad.dtype()), grad);
                                 })));
   } else {
-    take_history(
-        base, record("copy_", base.detach(), wrt(base, [](const Tensor& grad) { return zeros_like(grad); }),
-                     wrt(values, detail::unchanged)));
+    take_history(base, record("copy_", base.detach(), wrt(base, [](const Tensor& grad) { return zeros_like(grad); }),
+                              wrt(values, detail::unchanged)));
   }
   target.impl().rewrites = ++base.impl().rewrites;
 }
@@ -124,21 +120,19 @@ void require_view(const Tensor& temporary) {
           "masked_fill_, where, index_add or scatter_add");
 }
 
-void update(const char* name, Binary op, Tensor (*compute)(const Operand&, const Operand&),
-            const Tensor& target, const Operand& operand) {
+void update(const char* name, Binary op, Tensor (*compute)(const Operand&, const Operand&), const Tensor& target,
+            const Operand& operand) {
   const OpScope scope(name, operand.where);
   DType type = detail::result_type(target, operand);
   if (op == Binary::Div) type = detail::floating_for(type);
-  require(
-      is_floating(target.dtype()) || type == target.dtype() || (type == kInt64 && target.dtype() == kUInt8),
-      "the result is {}, which the {} {} tensor cannot hold", type, target.dtype(), target.shape());
+  require(is_floating(target.dtype()) || type == target.dtype() || (type == kInt64 && target.dtype() == kUInt8),
+          "the result is {}, which the {} {} tensor cannot hold", type, target.dtype(), target.shape());
   const detail::Promoted value(operand, type);
   if (must_record(target, *value)) {
     // Products save their operands, which the write would spoil.
     const bool saves = op == Binary::Mul || op == Binary::Div;
     const bool shared = (*value).impl().storage.get() == target.impl().storage.get();
-    return write(target,
-                 compute(saves ? target.clone() : target, saves && shared ? (*value).clone() : *value));
+    return write(target, compute(saves ? target.clone() : target, saves && shared ? (*value).clone() : *value));
   }
   if (type != target.dtype() || type == kBool) return write(target, compute(target, *value));
   require_distinct_elements(target);

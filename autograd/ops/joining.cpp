@@ -37,9 +37,8 @@ Tensor cat(const std::vector<Tensor>& tensors, int64_t axis, Location where) {
       shape, detail::strides_in_order(shape, detail::memory_order(first.shape(), first.strides())), type);
   for (size_t i = 0; i < tensors.size(); ++i) {
     if (tensors[i].numel() == 0) continue;
-    detail::copy_into(
-        detail::alias(result, tensors[i].shape(), result.strides(), starts[i] * result.strides()[axis]),
-        tensors[i]);
+    detail::copy_into(detail::alias(result, tensors[i].shape(), result.strides(), starts[i] * result.strides()[axis]),
+                      tensors[i]);
   }
   record_many("cat", {&result, 1}, inputs, [axis, starts = std::move(starts)](BackwardStep& step) {
     for (size_t i = 0; i + 1 < starts.size(); ++i) {
@@ -68,14 +67,12 @@ std::vector<Tensor> split(const Input& x, const std::vector<int64_t>& sizes, int
   parts.reserve(sizes.size());
   int64_t start = 0;
   for (const int64_t size : sizes) {
-    require(size >= 0 && size <= x.shape()[axis] - start,
-            "a part of size {} at {} does not fit axis {} of {}", size, start, axis, x.shape());
-    parts.push_back(
-        detail::view(x, x.shape().with(axis, size), x.strides(), size > 0 ? start * x.strides()[axis] : 0));
+    require(size >= 0 && size <= x.shape()[axis] - start, "a part of size {} at {} does not fit axis {} of {}", size,
+            start, axis, x.shape());
+    parts.push_back(detail::view(x, x.shape().with(axis, size), x.strides(), size > 0 ? start * x.strides()[axis] : 0));
     start += size;
   }
-  require(start == x.shape()[axis], "the sizes add up to {}, which is not axis {} of {}", start, axis,
-          x.shape());
+  require(start == x.shape()[axis], "the sizes add up to {}, which is not axis {} of {}", start, axis, x.shape());
   const Tensor* const inputs[] = {&x};
   record_many("split", parts, inputs, [axis, count = parts.size()](BackwardStep& step) {
     std::vector<Tensor> grads(count);
@@ -113,8 +110,8 @@ std::vector<Tensor> unbind(const Input& x, int64_t axis) {
 Tensor pad(const Input& x, const std::vector<int64_t>& amounts, Scalar value) {
   const OpScope scope("pad", x.where);
   const int64_t pairs = std::ssize(amounts) / 2;
-  require(amounts.size() % 2 == 0 && pairs <= x.dim(),
-          "needs two amounts for each of the last axes of {}, and got {}", x.shape(), amounts.size());
+  require(amounts.size() % 2 == 0 && pairs <= x.dim(), "needs two amounts for each of the last axes of {}, and got {}",
+          x.shape(), amounts.size());
   Shape shape = x.shape();
   Shape starts = Shape::filled(x.dim(), 0);
   Tensor inside = x.detach();
@@ -124,8 +121,8 @@ Tensor pad(const Input& x, const std::vector<int64_t>& amounts, Scalar value) {
     const int64_t after = amounts[2 * pair + 1];
     const int64_t begin = std::max<int64_t>(-before, 0);
     const int64_t end = shape[axis] + std::min<int64_t>(after, 0);
-    require(begin <= end, "cropping by {} and {} leaves less than nothing of axis {} of {}", -before, -after,
-            axis, x.shape());
+    require(begin <= end, "cropping by {} and {} leaves less than nothing of axis {} of {}", -before, -after, axis,
+            x.shape());
     inside = slice(inside, axis, begin, end);
     starts[axis] = std::max<int64_t>(before, 0);
     shape[axis] += before + after;
@@ -153,13 +150,11 @@ Tensor flip(const Input& x, const Shape& axes) {
   for (const int64_t given : axes) {
     const int64_t axis = detail::wrap_axis(given, x.shape());
     require(named[axis]++ == 0, "the axes {} name one twice for the shape {}", axes, x.shape());
-    if (x.numel() > 0)
-      reversed.data += (x.shape()[axis] - 1) * reversed.strides[axis] * element_size(x.dtype());
+    if (x.numel() > 0) reversed.data += (x.shape()[axis] - 1) * reversed.strides[axis] * element_size(x.dtype());
     reversed.strides[axis] *= -1;
   }
   Tensor result = detail::allocate_as(source, x.dtype());
-  kernels::map({}, x.shape(),
-               std::array{kernels::Array{detail::data(result), result.strides(), x.dtype()}, reversed});
+  kernels::map({}, x.shape(), std::array{kernels::Array{detail::data(result), result.strides(), x.dtype()}, reversed});
   return record("flip", std::move(result), wrt(x, [axes](const Tensor& grad) { return flip(grad, axes); }));
 }
 

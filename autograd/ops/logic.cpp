@@ -55,8 +55,7 @@ Tensor isfinite(const Input& x) {
 
 Tensor where(const Input& condition, const Operand& a, const Operand& b) {
   const OpScope scope("where", condition.where);
-  require(condition.dtype() == kBool, "the condition must be bool, and is {} {}", condition.dtype(),
-          condition.shape());
+  require(condition.dtype() == kBool, "the condition must be bool, and is {} {}", condition.dtype(), condition.shape());
   const DType type = detail::result_type(a, b);
   const detail::Promoted yes(a, type);
   const detail::Promoted no(b, type);

@@ -13,10 +13,8 @@ kernels::Block matrix_of(const Tensor& x) { return {data(x), x.strides()[x.dim()
 Tensor product(const Tensor& a, const Tensor& b) {
   const Shape batch = broadcast_shapes(a.shape().part(0, a.dim() - 2), b.shape().part(0, b.dim() - 2));
   const DType type = a.dtype();
-  kernels::Product each{
-      .m = a.size(-2), .n = b.size(-1), .k = a.size(-1), .a = matrix_of(a), .b = matrix_of(b)};
-  Tensor result =
-      detail::allocate(batch.inserted(batch.size(), each.m).inserted(batch.size() + 1, each.n), type);
+  kernels::Product each{.m = a.size(-2), .n = b.size(-1), .k = a.size(-1), .a = matrix_of(a), .b = matrix_of(b)};
+  Tensor result = detail::allocate(batch.inserted(batch.size(), each.m).inserted(batch.size() + 1, each.n), type);
   each.c = matrix_of(result);
   const auto batch_strides = [&](const Tensor& x) {
     return detail::broadcast_strides(x.shape().part(0, x.dim() - 2), x.strides().part(0, x.dim() - 2), batch);
@@ -59,8 +57,8 @@ Tensor on_rows(const Tensor& x, const auto& op) {
 
 Tensor matmul(const Input& a, const Tensor& b) {
   const OpScope scope("matmul", a.where);
-  require(a.dim() > 0 && b.dim() > 0 && a.size(-1) == b.size(b.dim() == 1 ? 0 : -2),
-          "cannot multiply {} by {}", a.shape(), b.shape());
+  require(a.dim() > 0 && b.dim() > 0 && a.size(-1) == b.size(b.dim() == 1 ? 0 : -2), "cannot multiply {} by {}",
+          a.shape(), b.shape());
   detail::require_same_floating(a, b);
   if (a.dim() == 1 && b.dim() == 1) return sum(a * b);
   if (b.dim() == 1) return matmul(a, b.unsqueeze(1)).squeeze(-1);
@@ -83,8 +81,8 @@ Tensor linear(const Input& x, const Tensor& weight, const Tensor& bias) {
   require(weight.dim() == 2 && x.dim() > 0 && x.size(-1) == weight.size(1),
           "an input of shape {} does not fit a weight of {}, which is [out, in]", x.shape(), weight.shape());
   if (bias.defined()) {
-    require(bias.shape() == Shape{weight.size(0)}, "a bias of shape {} does not fit a weight of {}",
-            bias.shape(), weight.shape());
+    require(bias.shape() == Shape{weight.size(0)}, "a bias of shape {} does not fit a weight of {}", bias.shape(),
+            weight.shape());
   }
   detail::require_same_floating(x, weight);
   detail::require_same_floating(x, bias);

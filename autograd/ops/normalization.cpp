@@ -39,37 +39,35 @@ Tensor standardized(const Tensor& x, const Axes& axes, double eps) {
 Tensor checked_or(const Tensor& given, double otherwise, const Tensor& x, const Shape& shape) {
   detail::require_same_floating(x, given);
   if (!given.defined()) return full(shape, otherwise, x.dtype());
-  require(given.shape() == shape, "an input of shape {} takes parameters and statistics of {}, not {}",
-          x.shape(), shape, given.shape());
+  require(given.shape() == shape, "an input of shape {} takes parameters and statistics of {}, not {}", x.shape(),
+          shape, given.shape());
   return given.contiguous();
 }
 
 /// The last axis of a row-major x.
 Tensor normalize_rows(const Tensor& x, const Tensor& scale, const Tensor& shift, double eps) {
-  const Normalization rows{
-      .rows = x.shape().part(0, x.dim() - 1).numel(), .columns = scale.numel(), .eps = eps};
+  const Normalization rows{.rows = x.shape().part(0, x.dim() - 1).numel(), .columns = scale.numel(), .eps = eps};
   Tensor result = detail::allocate_as(x, x.dtype());
   Normalization forward = rows;
   forward.x = data(x), forward.out = data(result), forward.scale = data(scale), forward.shift = data(shift);
   in_bands(kernels::of(x.dtype()).layer_norm, x.dtype(), forward, false);
-  return record("layer_norm", std::move(result), {&x, &scale, &shift},
-                [rows, x = save(x), scale = save(scale), shift = save(shift)](BackwardStep& step) {
-                  if (is_grad_enabled()) {
-                    return detail::differentiate_composition(step, {*x, *scale, *shift}, [&](const auto& in) {
-                      return standardized(in[0], -1, rows.eps) * in[1] + in[2];
-                    });
-                  }
-                  const Tensor upstream = detail::row_major(step.grad());
-                  Tensor out = detail::allocate_as(upstream, upstream.dtype());
-                  Normalization backward = rows;
-                  backward.x = data(*x), backward.grad = data(upstream), backward.out = data(out),
-                  backward.scale = data(*scale);
-                  const Tensor sums =
-                      in_bands(kernels::of(out.dtype()).layer_norm_gradient, out.dtype(), backward, true);
-                  step.give(0, std::move(out));
-                  step.give(1, sums[0]);
-                  step.give(2, sums[1]);
-                });
+  return record(
+      "layer_norm", std::move(result), {&x, &scale, &shift},
+      [rows, x = save(x), scale = save(scale), shift = save(shift)](BackwardStep& step) {
+        if (is_grad_enabled()) {
+          return detail::differentiate_composition(step, {*x, *scale, *shift}, [&](const auto& in) {
+            return standardized(in[0], -1, rows.eps) * in[1] + in[2];
+          });
+        }
+        const Tensor upstream = detail::row_major(step.grad());
+        Tensor out = detail::allocate_as(upstream, upstream.dtype());
+        Normalization backward = rows;
+        backward.x = data(*x), backward.grad = data(upstream), backward.out = data(out), backward.scale = data(*scale);
+        const Tensor sums = in_bands(kernels::of(out.dtype()).layer_norm_gradient, out.dtype(), backward, true);
+        step.give(0, std::move(out));
+        step.give(1, sums[0]);
+        step.give(2, sums[1]);
+      });
 }
 
 /// The channels of x as the columns of a matrix in memory, about a mean.
@@ -130,17 +128,15 @@ struct BatchNormRule {
     if (!step.needs(0)) return;
     // dx = (g − mean(g) − u · mean(g u)) · scale / deviation; fixed statistics leave only the first term.
     const Tensor direct = *scale * *inverse;
-    const Tensor through_statistics =
-        direct * (options.training ? -1 / static_cast<double>(columns.rows()) : 0);
-    step.give(0, columns.affine(through_statistics * sums[0] * square(*inverse), through_statistics * sums[1],
-                                upstream, direct));
+    const Tensor through_statistics = direct * (options.training ? -1 / static_cast<double>(columns.rows()) : 0);
+    step.give(0, columns.affine(through_statistics * sums[0] * square(*inverse), through_statistics * sums[1], upstream,
+                                direct));
   }
 };
 
 }  // namespace
 
-Tensor layer_norm(const Input& x, const Shape& normalized_shape, const Tensor& weight, const Tensor& bias,
-                  double eps) {
+Tensor layer_norm(const Input& x, const Shape& normalized_shape, const Tensor& weight, const Tensor& bias, double eps) {
   const OpScope scope("layer_norm", x.where);
   const int64_t first = x.dim() - normalized_shape.size();
   require(!normalized_shape.empty() && first >= 0 && x.shape().part(first, x.dim()) == normalized_shape,
@@ -148,8 +144,7 @@ Tensor layer_norm(const Input& x, const Shape& normalized_shape, const Tensor& w
   const Tensor scale = checked_or(weight, 1, x, normalized_shape);
   const Tensor shift = checked_or(bias, 0, x, normalized_shape);
   if (normalized_shape.size() == 1) return normalize_rows(x.contiguous(), scale, shift, eps);
-  return normalize_rows(x.flatten(first).contiguous(), scale.flatten(), shift.flatten(), eps)
-      .reshape(x.shape());
+  return normalize_rows(x.flatten(first).contiguous(), scale.flatten(), shift.flatten(), eps).reshape(x.shape());
 }
 
 Tensor batch_norm(const Input& x, const Tensor& running_mean, const Tensor& running_var, const Tensor& weight,
@@ -165,10 +160,9 @@ Tensor batch_norm(const Input& x, const Tensor& running_mean, const Tensor& runn
   Tensor variance = checked_or(running_var, 1, x, channels).detach();
   const Tensor values = Columns::laid_out(x.detach());
   if (const auto count = static_cast<double>(x.shape().without(1).numel()); options.training && count > 0) {
-    require(
-        count > 1,
-        "needs more than one value for each channel in training, and got {}; call eval(), or use drop_last",
-        x.shape());
+    require(count > 1,
+            "needs more than one value for each channel in training, and got {}; call eval(), or use drop_last",
+            x.shape());
     centre = mean(values, all_but_channels(x));
     variance = Columns(values, centre).moments({})[0] / count;
     if (running_mean.defined() && detail::context.recomputing == nullptr) {
@@ -177,8 +171,7 @@ Tensor batch_norm(const Input& x, const Tensor& running_mean, const Tensor& runn
     }
   }
   const Tensor inverse = rsqrt(variance + options.eps);
-  return record("batch_norm", Columns(values, centre).affine(scale.detach() * inverse, shift),
-                {&x, &scale, &shift},
+  return record("batch_norm", Columns(values, centre).affine(scale.detach() * inverse, shift), {&x, &scale, &shift},
                 BatchNormRule{save(x), save(scale), save(shift), save(centre), save(inverse), options});
 }
 

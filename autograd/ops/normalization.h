@@ -5,8 +5,8 @@
 namespace backtape {
 
 /// Normalizes over x's last axes, which have the given shape, as the optional weight and bias do.
-Tensor layer_norm(const Input& x, const Shape& normalized_shape, const Tensor& weight = {},
-                  const Tensor& bias = {}, double eps = 1e-5);
+Tensor layer_norm(const Input& x, const Shape& normalized_shape, const Tensor& weight = {}, const Tensor& bias = {},
+                  double eps = 1e-5);
 
 struct BatchNormStep {
   bool training = false;  ///< Use the batch's statistics, and move the running ones toward them.
@@ -15,7 +15,7 @@ struct BatchNormStep {
 };
 
 /// Normalizes each channel of x[batch, channels, ...]. In training, the running statistics are optional.
-Tensor batch_norm(const Input& x, const Tensor& running_mean, const Tensor& running_var,
-                  const Tensor& weight = {}, const Tensor& bias = {}, BatchNormStep options = {});
+Tensor batch_norm(const Input& x, const Tensor& running_mean, const Tensor& running_var, const Tensor& weight = {},
+                  const Tensor& bias = {}, BatchNormStep options = {});
 
 }  // namespace backtape

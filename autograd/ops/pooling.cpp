@@ -24,12 +24,10 @@ Tensor scatter_to_winners(const Tensor& grad, const Tensor& taps, const kernels:
 Tensor max_pool_gradient(const Tensor& grad, const Tensor& taps, const kernels::Window& window) {
   if (is_grad_enabled()) return scatter_to_winners(grad, taps, window);
   const Tensor upstream = detail::in_order(grad, detail::channels_last());
-  Tensor out = detail::allocate_images({grad.size(0), window.channels, window.image[0], window.image[1]},
-                                       grad.dtype());
+  Tensor out = detail::allocate_images({grad.size(0), window.channels, window.image[0], window.image[1]}, grad.dtype());
   kernels::parallel_for(grad.size(0), out.numel(), [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) {
-      kernels::of(grad.dtype())
-          .max_pool_gradient(window, image_at(upstream, i), image_at(taps, i), image_at(out, i));
+      kernels::of(grad.dtype()).max_pool_gradient(window, image_at(upstream, i), image_at(taps, i), image_at(out, i));
     }
   });
   return out;
@@ -37,31 +35,28 @@ Tensor max_pool_gradient(const Tensor& grad, const Tensor& taps, const kernels::
 
 Tensor max_pool(const Tensor& x, const kernels::Window& window) {
   const Tensor images = detail::in_order(x, detail::channels_last());
-  Tensor result =
-      detail::allocate_images({x.size(0), x.size(1), window.result[0], window.result[1]}, x.dtype());
+  Tensor result = detail::allocate_images({x.size(0), x.size(1), window.result[0], window.result[1]}, x.dtype());
   const Tensor taps = detail::allocate_as(result, x.dtype());
-  kernels::parallel_for(x.size(0), result.numel() * window.kernel[0] * window.kernel[1],
-                        [&](int64_t begin, int64_t end) {
-                          for (int64_t i = begin; i < end; ++i) {
-                            kernels::of(x.dtype()).max_pool(window, image_at(images, i), image_at(result, i),
-                                                            image_at(taps, i));
-                          }
-                        });
+  kernels::parallel_for(
+      x.size(0), result.numel() * window.kernel[0] * window.kernel[1], [&](int64_t begin, int64_t end) {
+        for (int64_t i = begin; i < end; ++i) {
+          kernels::of(x.dtype()).max_pool(window, image_at(images, i), image_at(result, i), image_at(taps, i));
+        }
+      });
   return record("max_pool", std::move(result), wrt(x, [window, taps = save(taps)](const Tensor& grad) {
                   return max_pool_gradient(grad, *taps, window);
                 }));
 }
 
 Tensor avg_pool(const Tensor& x, const kernels::Window& w) {
-  const Tensor weights = full({w.channels, 1, w.kernel[0], w.kernel[1]},
-                              1 / static_cast<double>(w.kernel[0] * w.kernel[1]), x.dtype());
-  return conv2d(
-      x, weights, {},
-      {{w.stride[0], w.stride[1]}, {w.padding[0], w.padding[1]}, {w.dilation[0], w.dilation[1]}, w.channels});
+  const Tensor weights =
+      full({w.channels, 1, w.kernel[0], w.kernel[1]}, 1 / static_cast<double>(w.kernel[0] * w.kernel[1]), x.dtype());
+  return conv2d(x, weights, {},
+                {{w.stride[0], w.stride[1]}, {w.padding[0], w.padding[1]}, {w.dilation[0], w.dilation[1]}, w.channels});
 }
 
-Tensor pool_with(Tensor (*op)(const Tensor&, const kernels::Window&), const char* name, const Input& x,
-                 int64_t spatial, Size2 kernel, const PoolOptions& options) {
+Tensor pool_with(Tensor (*op)(const Tensor&, const kernels::Window&), const char* name, const Input& x, int64_t spatial,
+                 Size2 kernel, const PoolOptions& options) {
   const OpScope scope(name, x.where);
   detail::require_floating(x);
   const auto fitted = [&](Size2 size, int64_t down_in_1d) {
@@ -72,8 +67,7 @@ Tensor pool_with(Tensor (*op)(const Tensor&, const kernels::Window&), const char
         detail::window_over(images.shape(), fitted(kernel, 1), fitted(options.stride.value_or(kernel), 1),
                             fitted(options.padding, 0), fitted(options.dilation, 1));
     for (const int axis : {0, 1}) {
-      require(2 * w.padding[axis] <= w.kernel[axis] &&
-                  (w.padding[axis] == 0 || w.dilation[axis] <= w.image[axis]),
+      require(2 * w.padding[axis] <= w.kernel[axis] && (w.padding[axis] == 0 || w.dilation[axis] <= w.image[axis]),
               "with a padding of {}, a window could miss the input {}", w.padding[axis], x.shape());
     }
     return op(images, w);

@@ -45,9 +45,8 @@ void manual_seed(std::uint64_t seed) {
 Tensor rand(const Shape& shape, DType type, Generator& generator) {
   require(is_floating(type), "random real numbers need a float type, not {}", type);
   if (type == kFloat32) {
-    return drawn<float>(shape, generator, [](std::uint64_t bits) {
-      return static_cast<float>(static_cast<int>(bits >> 40)) * 0x1p-24F;
-    });
+    return drawn<float>(shape, generator,
+                        [](std::uint64_t bits) { return static_cast<float>(static_cast<int>(bits >> 40)) * 0x1p-24F; });
   }
   return drawn<double>(shape, generator, [](std::uint64_t bits) {
     return static_cast<double>(static_cast<int64_t>(bits >> 11)) * 0x1p-53;
@@ -85,10 +84,8 @@ Tensor normal(double mean, double deviation, const Shape& shape, DType type, Gen
 
 Tensor randint(int64_t low, int64_t high, const Shape& shape, Generator& generator) {
   int64_t range = 0;
-  require(low < high && !__builtin_sub_overflow(high, low, &range), "randint: cannot draw from [{}, {})", low,
-          high);
-  return drawn<int64_t>(shape, generator,
-                        [&](std::uint64_t bits) { return low + Generator::scaled(bits, range); });
+  require(low < high && !__builtin_sub_overflow(high, low, &range), "randint: cannot draw from [{}, {})", low, high);
+  return drawn<int64_t>(shape, generator, [&](std::uint64_t bits) { return low + Generator::scaled(bits, range); });
 }
 
 Tensor randperm(int64_t count, Generator& generator) {

@@ -27,9 +27,7 @@ class Generator {
     return before;
   }
   /// The bits that the draw `ahead` places from here would give.
-  std::uint64_t peek(int64_t ahead) const {
-    return scrambled(state_ + static_cast<std::uint64_t>(ahead + 1) * kStep);
-  }
+  std::uint64_t peek(int64_t ahead) const { return scrambled(state_ + static_cast<std::uint64_t>(ahead + 1) * kStep); }
   /// Maps 64 random bits onto [0, bound).
   static int64_t scaled(std::uint64_t bits, int64_t bound) {
     return static_cast<int64_t>(
@@ -77,8 +75,7 @@ Tensor randperm(int64_t count, Generator& generator = default_generator());
 Tensor bernoulli(const Input& probabilities, Generator& generator = default_generator());
 
 /// Zeroes each element with probability p, and scales the others by 1 / (1 − p).
-Tensor dropout(const Input& x, double p = 0.5, bool training = true,
-               Generator& generator = default_generator());
+Tensor dropout(const Input& x, double p = 0.5, bool training = true, Generator& generator = default_generator());
 /// `count` indices from each row of weights, which need not sum to 1.
 Tensor multinomial(const Input& weights, int64_t count, bool replacement = false,
                    Generator& generator = default_generator());

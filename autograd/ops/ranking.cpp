@@ -31,8 +31,8 @@ Tensor rank_rows(const Tensor& x, int64_t axis, int64_t k, int64_t cycles_per_el
   return detail::row_major(indices);
 }
 
-Tensor arg_extreme(const char* name, kernels::Reduction reduction, const Input& x,
-                   std::optional<int64_t> named, bool keepdim) {
+Tensor arg_extreme(const char* name, kernels::Reduction reduction, const Input& x, std::optional<int64_t> named,
+                   bool keepdim) {
   const OpScope scope(name, x.where);
   const Tensor values = named && x.dim() > 0 ? x.detach() : x.detach().flatten();
   const int64_t axis = detail::wrap_axis(named.value_or(0), values.shape());
@@ -41,8 +41,7 @@ Tensor arg_extreme(const char* name, kernels::Reduction reduction, const Input& 
   const Tensor indices = rank_rows(values, axis, 1, 2, [&]<class T>(std::span<const T> row, int64_t* index) {
     T best{};
     reduce(1, std::ssize(row), row.data(), 0, &best);
-    *index =
-        (is_nan(best) ? std::ranges::find_if(row, is_nan<T>) : std::ranges::find(row, best)) - row.begin();
+    *index = (is_nan(best) ? std::ranges::find_if(row, is_nan<T>) : std::ranges::find(row, best)) - row.begin();
   });
   const Shape kept = named && x.dim() > 0 ? indices.shape() : Shape::filled(x.dim(), 1);
   const Shape shape = keepdim ? kept : indices.shape().without(axis);
@@ -92,8 +91,7 @@ ValuesAndIndices topk(const Input& x, int64_t k, int64_t axis, bool largest) {
     items.reserve(static_cast<size_t>(capacity));
     bool has_bar = false;
     for (int64_t i = 0; i < std::ssize(row); ++i) {
-      if (has_bar && !(largest ? above(row[i], items[k - 1].first) : above(items[k - 1].first, row[i])))
-        continue;
+      if (has_bar && !(largest ? above(row[i], items[k - 1].first) : above(items[k - 1].first, row[i]))) continue;
       items.emplace_back(row[i], i);
       if (std::ssize(items) < capacity || capacity == k) continue;
       std::ranges::nth_element(items, items.begin() + (k - 1), before);

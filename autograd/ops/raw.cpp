@@ -11,8 +11,7 @@ void map_strided(const Tensor& out, const kernels::Map& function, std::span<cons
   arrays[0] = {data(out), out.strides(), out.dtype()};
   for (size_t i = 0; i < inputs.size(); ++i) {
     const Tensor& input = *inputs[i];
-    arrays[i + 1] = {data(input), broadcast_strides(input.shape(), input.strides(), out.shape()),
-                     input.dtype()};
+    arrays[i + 1] = {data(input), broadcast_strides(input.shape(), input.strides(), out.shape()), input.dtype()};
   }
   kernels::map(function, out.shape(), std::span(arrays).first(inputs.size() + 1));
 }
@@ -37,17 +36,14 @@ Tensor copy_of(const Tensor& x) { return map(x.dtype(), {}, x); }
 Tensor in_order(const Tensor& x, const Shape& order) {
   const Shape strides = strides_in_order(x.shape(), order);
   bool already = true;
-  for (int64_t axis = 0; axis < x.dim(); ++axis)
-    already &= x.shape()[axis] == 1 || x.strides()[axis] == strides[axis];
+  for (int64_t axis = 0; axis < x.dim(); ++axis) already &= x.shape()[axis] == 1 || x.strides()[axis] == strides[axis];
   if (already) return x;
   Tensor result = allocate(x.shape(), strides, x.dtype());
   copy_into(result, x);
   return result;
 }
 
-Tensor row_major(const Tensor& x) {
-  return x.is_contiguous() ? x : in_order(x, order_with_last(x.dim(), x.dim() - 1));
-}
+Tensor row_major(const Tensor& x) { return x.is_contiguous() ? x : in_order(x, order_with_last(x.dim(), x.dim() - 1)); }
 
 Shape order_with_last(int64_t rank, int64_t axis) {
   Shape order;
@@ -67,8 +63,7 @@ Tensor view(const Tensor& x, const Shape& shape, const Shape& strides, int64_t o
 }
 
 void require_floating(const Tensor& x) {
-  require(is_floating(x.dtype()), "needs a float tensor, and got {} {}; convert it with to()", x.dtype(),
-          x.shape());
+  require(is_floating(x.dtype()), "needs a float tensor, and got {} {}; convert it with to()", x.dtype(), x.shape());
 }
 
 void require_same_floating(const Tensor& x, const Tensor& other) {

@@ -16,8 +16,7 @@ Tensor allocate_result(DType type, std::span<const Tensor* const> inputs);
 /// One call of the kernel on contiguous tensors of one shape, unless threads would be quicker.
 template <class... Tensors>
 bool map_at_once(const Tensor& out, const kernels::Map& function, const Tensors&... inputs) {
-  if (out.numel() * function.cycles_per_8 >= 16 * kernels::kCyclesPerShare || function.kernel == nullptr)
-    return false;
+  if (out.numel() * function.cycles_per_8 >= 16 * kernels::kCyclesPerShare || function.kernel == nullptr) return false;
   const void* const arrays[] = {data(inputs)...};
   function.kernel(out.numel(), data(out), arrays, function.parameter);
   return true;
@@ -26,8 +25,7 @@ bool map_at_once(const Tensor& out, const kernels::Map& function, const Tensors&
 /// Computes `out` element by element from inputs that broadcast to its shape.
 template <class... Tensors>
 void map_into(const Tensor& out, const kernels::Map& function, const Tensors&... inputs) {
-  const bool plain =
-      out.is_contiguous() && ((inputs.is_contiguous() && inputs.shape() == out.shape()) && ...);
+  const bool plain = out.is_contiguous() && ((inputs.is_contiguous() && inputs.shape() == out.shape()) && ...);
   const Tensor* const list[] = {&inputs...};
   if (!plain || !map_at_once(out, function, inputs...)) map_strided(out, function, list);
 }
@@ -70,9 +68,7 @@ Tensor view(const Tensor& x, const Shape& shape, const Shape& strides, int64_t o
 /// A contiguous array seen as [outer, length, inner] around one axis.
 struct AroundAxis {
   AroundAxis(const Shape& shape, int64_t axis)
-      : outer(shape.part(0, axis).numel()),
-        length(shape[axis]),
-        inner(shape.part(axis + 1, shape.size()).numel()) {}
+      : outer(shape.part(0, axis).numel()), length(shape[axis]), inner(shape.part(axis + 1, shape.size()).numel()) {}
   int64_t outer;
   int64_t length;
   int64_t inner;

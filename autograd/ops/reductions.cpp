@@ -49,16 +49,15 @@ Tensor reduce(Reduction reduction, const Tensor& x, const Plan& plan) {
     const bool reduced = plan.kept[axis] == 1;
     inner /= x.shape()[axis];
     (reduced ? length : outer) *= x.shape()[axis];
-    const auto* next = std::find_if(std::ranges::find(order, axis) + 1, order.end(),
-                                    [&](int64_t a) { return x.shape()[a] > 1; });
+    const auto* next =
+        std::find_if(std::ranges::find(order, axis) + 1, order.end(), [&](int64_t a) { return x.shape()[a] > 1; });
     if (length == 1 || (next != order.end() && plan.kept[*next] == 1)) continue;
     Tensor smaller = detail::allocate({outer * inner}, x.dtype());
     kernels::reduce(reduction, x.dtype(), outer, length, inner, detail::data(values), detail::data(smaller));
     values = std::move(smaller);
     length = 1;
   }
-  return detail::alias(values, plan.for_result(plan.kept),
-                       plan.for_result(detail::strides_in_order(plan.kept, order)));
+  return detail::alias(values, plan.for_result(plan.kept), plan.for_result(detail::strides_in_order(plan.kept, order)));
 }
 
 Tensor extreme(const char* name, Reduction reduction, const Input& x, const Axes& axes, bool keepdim) {
@@ -67,8 +66,7 @@ Tensor extreme(const char* name, Reduction reduction, const Input& x, const Axes
   require(plan.count > 0, "there are no elements along the axes {} of {}", axes, x.shape());
   Tensor result = reduce(reduction, x, plan);
   Saved y = save(result);
-  return record(name, std::move(result),
-                wrt(x, [x = save(x), y = std::move(y), kept = plan.kept](const Tensor& grad) {
+  return record(name, std::move(result), wrt(x, [x = save(x), y = std::move(y), kept = plan.kept](const Tensor& grad) {
                   const Tensor winners = (*x == y->reshape(kept)).to(grad.dtype());
                   return winners * (grad.reshape(kept) / sum_to(winners, kept));
                 }));
@@ -94,8 +92,8 @@ Tensor running_sums(const Tensor& x, int64_t axis, bool backwards) {
       for (int64_t task = begin; task < end; ++task) {
         const int64_t lanes = std::min(kLanes, around.inner - task % bands * kLanes);
         const int64_t step = backwards ? -around.inner : around.inner;
-        int64_t at = (task / bands * around.length + (backwards ? around.length - 1 : 0)) * around.inner +
-                     task % bands * kLanes;
+        int64_t at =
+            (task / bands * around.length + (backwards ? around.length - 1 : 0)) * around.inner + task % bands * kLanes;
         const T* const from = detail::data<T>(source);
         T* const to = detail::data<T>(result);
         if (lanes == 1) {  // a total in a register, for the common last axis
@@ -122,10 +120,9 @@ Tensor sum(const Input& x, const Axes& axes, bool keepdim) {
   const OpScope scope("sum", x.where);
   if (x.dtype() < kInt64) return sum(x.to(kInt64), axes, keepdim);
   const Plan plan(x.shape(), axes, keepdim);
-  return record("sum", reduce(Reduction::Sum, x, plan),
-                wrt(x, [input = plan.input, kept = plan.kept](const Tensor& grad) {
-                  return grad.reshape(kept).expand(input);
-                }));
+  return record(
+      "sum", reduce(Reduction::Sum, x, plan),
+      wrt(x, [input = plan.input, kept = plan.kept](const Tensor& grad) { return grad.reshape(kept).expand(input); }));
 }
 
 Tensor mean(const Input& x, const Axes& axes, bool keepdim) {
@@ -162,8 +159,7 @@ Tensor logsumexp(const Input& x, const Axes& axes, bool keepdim) {
 Tensor var(const Input& x, const Axes& axes, VarianceOptions options) {
   const OpScope scope("var", x.where);
   const int64_t count = Plan(x.shape(), axes, true).count;
-  return sum(square(x - mean(x, axes, true)), axes, options.keepdim) /
-         std::max<int64_t>(count - options.correction, 0);
+  return sum(square(x - mean(x, axes, true)), axes, options.keepdim) / std::max<int64_t>(count - options.correction, 0);
 }
 
 Tensor std(const Input& x, const Axes& axes, VarianceOptions options) {

@@ -18,13 +18,12 @@ void for_rows(const Tensor& x, int64_t axis, const auto& body) {
 }
 
 Tensor input_gradient(const Tensor& grad, const Tensor& y, int64_t axis, bool log) {
-  if (is_grad_enabled())
-    return log ? grad - exp(y) * sum(grad, axis, true) : y * (grad - sum(grad * y, axis, true));
+  if (is_grad_enabled()) return log ? grad - exp(y) * sum(grad, axis, true) : y * (grad - sum(grad * y, axis, true));
   const Tensor rows = detail::in_order(grad, detail::order_with_last(y.dim(), axis));
   Tensor result = detail::allocate_as(y, y.dtype());
   for_rows(y, axis, [&](int64_t count, int64_t at) {
-    kernels::of(y.dtype()).softmax_gradient(count, y.shape()[axis], data(rows) + at, data(y) + at,
-                                            data(result) + at, log);
+    kernels::of(y.dtype()).softmax_gradient(count, y.shape()[axis], data(rows) + at, data(y) + at, data(result) + at,
+                                            log);
   });
   return result;
 }
@@ -54,8 +53,7 @@ Tensor softmax_surprise(const Input& logits, const Tensor& labels) {
   const OpScope scope("softmax_surprise", logits.where);
   detail::require_floating(logits);
   require(logits.dim() == 2 && labels.shape() == Shape{logits.size(0)},
-          "takes logits of [rows, classes] and labels of [rows], not {} and {}", logits.shape(),
-          labels.shape());
+          "takes logits of [rows, classes] and labels of [rows], not {} and {}", logits.shape(), labels.shape());
   const int64_t classes = logits.size(1);
   const Tensor picks = detail::checked_indices(labels, classes, "label");
   const Tensor x = detail::row_major(logits);
@@ -66,12 +64,11 @@ Tensor softmax_surprise(const Input& logits, const Tensor& labels) {
     kernels::of(x.dtype()).softmax_surprise(count, classes, data(x) + at, data<int64_t>(picks) + first,
                                             data(result) + at / classes, data(slopes) + at);
   });
-  return record(
-      "softmax_surprise", std::move(result),
-      wrt(logits, [x = save(logits), picks = save(picks), slopes = save(slopes)](const Tensor& grad) {
-        return (is_grad_enabled() ? softmax(*x, 1) - one_hot(*picks, x->size(1)) : *slopes) *
-               grad.unsqueeze(1);
-      }));
+  return record("softmax_surprise", std::move(result),
+                wrt(logits, [x = save(logits), picks = save(picks), slopes = save(slopes)](const Tensor& grad) {
+                  return (is_grad_enabled() ? softmax(*x, 1) - one_hot(*picks, x->size(1)) : *slopes) *
+                         grad.unsqueeze(1);
+                }));
 }
 
 }  // namespace backtape

@@ -33,8 +33,7 @@ Tensor apply(const UnaryOp& op, const Input& x, double p = 0) {
   Saved kept = x.requires_grad() ? save(op.kept == Kept::x ? static_cast<const Tensor&>(x) : y) : Saved();
   return record(op.name, std::move(y), wrt(x, [&op, p, kept = std::move(kept)](const Tensor& g) {
                   if (is_grad_enabled()) return op.gradient(g, *kept, p);
-                  const kernels::Map fused{kernels::of(g.dtype()).unary_gradient[op.kernel], p,
-                                           op.cycles_per_8()};
+                  const kernels::Map fused{kernels::of(g.dtype()).unary_gradient[op.kernel], p, op.cycles_per_8()};
                   return detail::map_over(g, fused, *kept);
                 }));
 }

@@ -129,15 +129,12 @@ Tensor expand(const Input& x, const Shape& sizes) {
                 wrt(x, unchanged));
 }
 
-Tensor slice(const Input& x, int64_t axis, std::optional<int64_t> start, std::optional<int64_t> stop,
-             int64_t step) {
+Tensor slice(const Input& x, int64_t axis, std::optional<int64_t> start, std::optional<int64_t> stop, int64_t step) {
   const OpScope scope("slice", x.where);
   require(step > 0, "the step must be positive, and is {}; flip reverses an axis", step);
   axis = wrap_axis(axis, x.shape());
   const int64_t size = x.shape()[axis];
-  const auto bounded = [size](int64_t index) {
-    return std::clamp<int64_t>(index < 0 ? index + size : index, 0, size);
-  };
+  const auto bounded = [size](int64_t index) { return std::clamp<int64_t>(index < 0 ? index + size : index, 0, size); };
   const int64_t begin = bounded(start.value_or(0));
   const int64_t end = std::max(begin, bounded(stop.value_or(size)));
   step = std::min(step, size + 1);
@@ -152,8 +149,7 @@ Tensor select(const Input& x, int64_t axis, int64_t index) {
   const OpScope scope("select", x.where);
   axis = wrap_axis(axis, x.shape());
   const int64_t size = x.shape()[axis];
-  require(index >= -size && index < size, "index {} is out of range for axis {} of {}", index, axis,
-          x.shape());
+  require(index >= -size && index < size, "index {} is out of range for axis {} of {}", index, axis, x.shape());
   const int64_t offset = (index < 0 ? index + size : index) * x.strides()[axis];
   return record_part("select", x, detail::view(x, x.shape().without(axis), x.strides().without(axis), offset),
                      [=](const Tensor& whole) { return select(whole, axis, index); });
@@ -176,9 +172,7 @@ Tensor to(const Input& x, DType type) {
   return record("to", detail::map(type, {kernels::of(x.dtype()).cast_to[type]}, x), wrt(x, unchanged));
 }
 
-Tensor Tensor::reshape(const Shape& sizes, Location where) const {
-  return backtape::reshape({*this, where}, sizes);
-}
+Tensor Tensor::reshape(const Shape& sizes, Location where) const { return backtape::reshape({*this, where}, sizes); }
 Tensor Tensor::flatten(int64_t first, int64_t last, Location where) const {
   return backtape::flatten({*this, where}, first, last);
 }
@@ -186,16 +180,10 @@ Tensor Tensor::transpose(int64_t a, int64_t b, Location where) const {
   return backtape::transpose({*this, where}, a, b);
 }
 Tensor Tensor::mT(Location where) const { return transpose(-2, -1, where); }
-Tensor Tensor::permute(const Shape& axes, Location where) const {
-  return backtape::permute({*this, where}, axes);
-}
+Tensor Tensor::permute(const Shape& axes, Location where) const { return backtape::permute({*this, where}, axes); }
 Tensor Tensor::squeeze(int64_t axis, Location where) const { return backtape::squeeze({*this, where}, axis); }
-Tensor Tensor::unsqueeze(int64_t axis, Location where) const {
-  return backtape::unsqueeze({*this, where}, axis);
-}
-Tensor Tensor::expand(const Shape& sizes, Location where) const {
-  return backtape::expand({*this, where}, sizes);
-}
+Tensor Tensor::unsqueeze(int64_t axis, Location where) const { return backtape::unsqueeze({*this, where}, axis); }
+Tensor Tensor::expand(const Shape& sizes, Location where) const { return backtape::expand({*this, where}, sizes); }
 Tensor Tensor::contiguous(Location where) const { return backtape::contiguous({*this, where}); }
 Tensor Tensor::clone(Location where) const { return backtape::clone({*this, where}); }
 Tensor Tensor::to(DType type, Location where) const { return backtape::to({*this, where}, type); }

@@ -32,8 +32,8 @@ Tensor allocate_images(const Shape& shape, DType type);
 template <class Op>
 Tensor as_image_batch(const Tensor& x, int64_t spatial, const Op& op) {
   require(x.dim() == spatial + 1 || x.dim() == spatial + 2,
-          "takes [batch, channels, {}], with or without the batch, not {}",
-          spatial == 1 ? "length" : "height, width", x.shape());
+          "takes [batch, channels, {}], with or without the batch, not {}", spatial == 1 ? "length" : "height, width",
+          x.shape());
   if (x.dim() == spatial + 1) return as_image_batch(x.unsqueeze(0), spatial, op).squeeze(0);
   return spatial == 2 ? op(x) : op(x.unsqueeze(2)).squeeze(2);
 }

@@ -27,8 +27,7 @@ class Recomputation : public detail::Keeper, public std::enable_shared_from_this
 
   std::function<Tensor()> keep(Saved elements) override {
     if (detail::context.recomputing == this) {
-      if (const auto slot = filled_ < slots_.size() ? slots_[filled_].lock() : nullptr)
-        *slot = std::move(elements);
+      if (const auto slot = filled_ < slots_.size() ? slots_[filled_].lock() : nullptr) *slot = std::move(elements);
       ++filled_;
       return {};
     }
@@ -51,10 +50,9 @@ class Recomputation : public detail::Keeper, public std::enable_shared_from_this
     const detail::Override again(detail::context.recomputing, this);
     const detail::Override same_draws(default_generator(), generator_);
     filled_ = 0;
-    require(
-        fingerprint(function_(inputs)) == fingerprint_ && filled_ == slots_.size(),
-        "the function in a checkpoint gave another result when it ran again; did its weights or mode change, "
-        "or does it draw from a Generator of its own?");
+    require(fingerprint(function_(inputs)) == fingerprint_ && filled_ == slots_.size(),
+            "the function in a checkpoint gave another result when it ran again; did its weights or mode change, "
+            "or does it draw from a Generator of its own?");
     recomputed_ = true;
   }
 
@@ -74,8 +72,6 @@ Tensor checkpoint(const TensorFunction& function, const Tensors& inputs) {
   return std::make_shared<Recomputation>(function, inputs)->run_first(inputs);
 }
 
-Tensor checkpoint(const TensorFunction& function, const Tensor& input) {
-  return checkpoint(function, Tensors{input});
-}
+Tensor checkpoint(const TensorFunction& function, const Tensor& input) { return checkpoint(function, Tensors{input}); }
 
 }  // namespace backtape

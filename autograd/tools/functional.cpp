@@ -27,10 +27,8 @@ class Call {
 
   /// Gradients as the caller gets them.
   Tensors pull_back(const Tensors& from, const Tensors& to, const Tensors& upstream) const {
-    const bool records =
-        differentiable_ || (was_recording_ && std::ranges::any_of(upstream, detail::needs_gradient));
-    return grad(from, to, upstream, {.create_graph = records, .retain_graph = true, .allow_unused = true},
-                {});
+    const bool records = differentiable_ || (was_recording_ && std::ranges::any_of(upstream, detail::needs_gradient));
+    return grad(from, to, upstream, {.create_graph = records, .retain_graph = true, .allow_unused = true}, {});
   }
   /// The output's gradients, to differentiate further.
   Tensors recorded_gradients(const Tensor& upstream = {}) const {
@@ -87,8 +85,8 @@ ValueAnd<Tensors> value_and_grad(const TensorFunction& function, const Tensors& 
 
 ValueAnd<Tensors> vjp(const TensorFunction& function, const Tensors& inputs, const Tensor& v) {
   const Call call(function, inputs);
-  require(v.shape() == call.output.shape(), "vjp: the value has the shape {}, and the vector {}",
-          call.output.shape(), v.shape());
+  require(v.shape() == call.output.shape(), "vjp: the value has the shape {}, and the vector {}", call.output.shape(),
+          v.shape());
   return {call.value(), call.pull_back({call.output}, call.inputs, {v})};
 }
 
@@ -132,11 +130,7 @@ ValueAnd<Tensor> jvp(const TensorFunction& function, const Tensor& input, const 
 ValueAnd<Tensor> hvp(const TensorFunction& function, const Tensor& input, const Tensor& v) {
   return only(hvp(function, Tensors{input}, Tensors{v}));
 }
-Tensor jacobian(const TensorFunction& function, const Tensor& input) {
-  return jacobian(function, Tensors{input})[0];
-}
-Tensor hessian(const TensorFunction& function, const Tensor& input) {
-  return hessian(function, Tensors{input})[0][0];
-}
+Tensor jacobian(const TensorFunction& function, const Tensor& input) { return jacobian(function, Tensors{input})[0]; }
+Tensor hessian(const TensorFunction& function, const Tensor& input) { return hessian(function, Tensors{input})[0][0]; }
 
 }  // namespace backtape

@@ -9,8 +9,7 @@ namespace backtape {
 namespace {
 
 Shape coordinates(int64_t index, Shape shape) {
-  for (int64_t axis = shape.size() - 1; axis >= 0; --axis)
-    index /= std::exchange(shape[axis], index % shape[axis]);
+  for (int64_t axis = shape.size() - 1; axis >= 0; --axis) index /= std::exchange(shape[axis], index % shape[axis]);
   return shape;
 }
 
@@ -30,8 +29,8 @@ std::string to_string(const GradcheckReport& report) {
   return fmt::format(
       "gradcheck {}; the worst is output element {} by element {} of input {}: analytic {:.9g}, numeric "
       "{:.9g}",
-      report.passed ? "passed" : "FAILED", report.output_element, report.input_element, report.input,
-      report.analytic, report.numeric);
+      report.passed ? "passed" : "FAILED", report.output_element, report.input_element, report.input, report.analytic,
+      report.numeric);
 }
 
 GradcheckReport gradcheck(const TensorFunction& function, const Tensors& inputs, GradcheckOptions options) {
@@ -62,17 +61,15 @@ GradcheckReport gradcheck(const TensorFunction& function, const Tensors& inputs,
             std::abs(found - numeric[output]) / (options.atol + options.rtol * std::abs(numeric[output]));
         if (error <= worst || std::isnan(worst)) continue;
         worst = error;
-        report = {
-            error <= 1,     i, coordinates(element, point[i].shape()), coordinates(output, shape), found,
-            numeric[output]};
+        report = {error <= 1,     i, coordinates(element, point[i].shape()), coordinates(output, shape), found,
+                  numeric[output]};
       }
     }
   }
   return report;
 }
 
-GradcheckReport gradgradcheck(const TensorFunction& function, const Tensors& inputs,
-                              GradcheckOptions options) {
+GradcheckReport gradgradcheck(const TensorFunction& function, const Tensors& inputs, GradcheckOptions options) {
   const GradModeGuard recording(true);
   Tensors point = in_float64(inputs);
   Generator generator(0);

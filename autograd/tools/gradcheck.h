@@ -25,13 +25,11 @@ struct [[nodiscard]] GradcheckReport {
 std::string to_string(const GradcheckReport& report);
 
 /// Checks the gradients by those inputs that require them, on float64 copies.
-GradcheckReport gradcheck(const TensorFunction& function, const Tensors& inputs,
-                          GradcheckOptions options = {});
+GradcheckReport gradcheck(const TensorFunction& function, const Tensors& inputs, GradcheckOptions options = {});
 
 /// Checks second derivatives. The report's output is the gradients, flattened and joined; its last
 /// input, after the function's own, is the upstream gradient.
-GradcheckReport gradgradcheck(const TensorFunction& function, const Tensors& inputs,
-                              GradcheckOptions options = {});
+GradcheckReport gradgradcheck(const TensorFunction& function, const Tensors& inputs, GradcheckOptions options = {});
 
 }  // namespace backtape
 

@@ -14,18 +14,16 @@ void AnomalyGuard::produced(const Tensor& value) {
   const Shape first(places[0].to_vector<int64_t>());
   Tensor element = values;
   for (const int64_t index : first) element = element[index];
-  fail("{} {} at element {} of its {} {}",
-       places.size(0) == 1 ? "there is" : "the first of several faults is",
+  fail("{} {} at element {} of its {} {}", places.size(0) == 1 ? "there is" : "the first of several faults is",
        std::isnan(element.item()) ? "NaN"
        : element.item() > 0       ? "infinity"
                                   : "-infinity",
-       first, value.shape(),
-       detail::context.op != nullptr && detail::context.op->backward ? "gradient" : "result");
+       first, value.shape(), detail::context.op != nullptr && detail::context.op->backward ? "gradient" : "result");
 }
 
 void Profiler::begin(const OpScope& op) {
-  auto row = std::ranges::find_if(
-      rows_, [&](const Row& one) { return one.backward == op.backward && one.op == op.name; });
+  auto row =
+      std::ranges::find_if(rows_, [&](const Row& one) { return one.backward == op.backward && one.op == op.name; });
   if (row == rows_.end()) row = rows_.insert(row, {op.name, op.backward});
   ++row->calls;
   running_.push_back({static_cast<size_t>(row - rows_.begin()), std::chrono::steady_clock::now()});
@@ -56,8 +54,8 @@ std::string Profiler::table() const {
   std::vector<std::vector<std::string>> lines = {{"Op", "Pass", "Calls", "ms", "Share", "Bytes"}};
   for (const Row& row : rows()) {
     lines.push_back({row.op, row.backward ? "backward" : "forward", std::to_string(row.calls),
-                     fmt::format("{:.3f}", 1e3 * row.seconds),
-                     fmt::format("{:.1f}%", 100 * row.seconds / total), std::to_string(row.bytes)});
+                     fmt::format("{:.3f}", 1e3 * row.seconds), fmt::format("{:.1f}%", 100 * row.seconds / total),
+                     std::to_string(row.bytes)});
   }
   return detail::format_table(lines, 2);
 }

@@ -19,8 +19,7 @@ std::string results_of(Entry& entry) {
 
 std::string escaped_for_dot(std::string_view text) {
   std::string escaped;
-  for (const char letter : text)
-    escaped += (letter == '"' || letter == '\\' ? "\\" : "") + std::string(1, letter);
+  for (const char letter : text) escaped += (letter == '"' || letter == '\\' ? "\\" : "") + std::string(1, letter);
   return escaped;
 }
 
@@ -58,8 +57,7 @@ std::string detail::format_table(const std::vector<std::vector<std::string>>& ro
   std::string text;
   for (const auto& row : rows) {
     for (size_t i = 0; i < row.size(); ++i) {
-      text += i < first_right ? fmt::format("{:<{}}  ", row[i], widths[i])
-                              : fmt::format("{:>{}}  ", row[i], widths[i]);
+      text += i < first_right ? fmt::format("{:<{}}  ", row[i], widths[i]) : fmt::format("{:>{}}  ", row[i], widths[i]);
     }
     text.replace(text.find_last_not_of(' ') + 1, std::string::npos, "\n");
   }
@@ -69,8 +67,8 @@ std::string detail::format_table(const std::vector<std::vector<std::string>>& ro
 std::string tape_table(const Tensor& value) {
   std::vector<std::vector<std::string>> rows = {{"#", "Op", "Inputs", "Result", "Called at"}};
   for_each_entry(value, [&](Entry& entry, size_t number, const auto& inputs) {
-    rows.push_back({std::to_string(number), entry.name, fmt::format("{}", fmt::join(inputs, " ")),
-                    results_of(entry), to_string(entry.where)});
+    rows.push_back({std::to_string(number), entry.name, fmt::format("{}", fmt::join(inputs, " ")), results_of(entry),
+                    to_string(entry.where)});
   });
   return detail::format_table(rows, rows[0].size());
 }

@@ -12,6 +12,7 @@ struct Choice {
   std::vector<backtape::table::Sizes> sizes = {{3, 4, 3}, {100, 100, 100}, {3200, 3200, 320}};
   backtape::DType type = backtape::kFloat32;
   std::vector<std::string> layouts = {"contiguous", "transposed"};
+  bool with_eigen = false;
 };
 
 /// Registers "op/NAME/RxCxK/LAYOUT/forward" and ".../backward".

@@ -7,30 +7,18 @@ namespace workloads {
 const bt::data::Batch& digits() {
   static const bt::data::Batch all = [] {
     const char* folder = std::getenv("MNIST_DIR");
-    const auto train =
-        bt::data::read_dataset(folder != nullptr ? folder : "/usr/share/datasets/fashion-mnist").train;
+    const auto train = bt::data::read_dataset(folder != nullptr ? folder : "/usr/share/datasets/fashion-mnist").train;
     return bt::data::Batch{train.inputs.flatten(1), train.labels.indices};
   }();
   return all;
 }
 
 bt::data::DataLoader digit_loader(int64_t batch, const bt::Shape& image) {
-  const bt::data::Dataset dataset(digits().x.reshape(image.inserted(0, -1)), digits().y,
-                                  {.scale = 1.0 / 255});
+  const bt::data::Dataset dataset(digits().x.reshape(image.inserted(0, -1)), digits().y, {.scale = 1.0 / 255});
   return bt::data::DataLoader(dataset, {.batch = batch, .shuffle = true, .drop_last = true});
 }
 
-bt::nn::Sequential mlp(const std::vector<int64_t>& widths) {
-  bt::nn::Sequential model;
-  for (size_t i = 1; i < widths.size(); ++i) {
-    if (i > 1) model.append(bt::nn::ReLU());
-    model.append(bt::nn::Linear(widths[i - 1], widths[i]));
-  }
-  return model;
-}
-
-void time_training(benchmark::State& state, bt::nn::Optimizer& optimizer,
-                   const std::function<bt::Tensor()>& loss) {
+void time_training(benchmark::State& state, bt::nn::Optimizer& optimizer, const std::function<bt::Tensor()>& loss) {
   const auto step = [&] {
     optimizer.zero_grad();
     const bt::Tensor value = loss();
@@ -60,8 +48,7 @@ bool add(const std::string& name, const std::function<void(benchmark::State&)>& 
       state.SkipWithError(error.what());
     }
   };
-  return benchmark::RegisterBenchmark(name.c_str(), guarded)->UseRealTime()->Unit(benchmark::kMicrosecond) !=
-         nullptr;
+  return benchmark::RegisterBenchmark(name.c_str(), guarded)->UseRealTime()->Unit(benchmark::kMicrosecond) != nullptr;
 }
 
 }  // namespace workloads

@@ -16,11 +16,18 @@ const bt::data::Batch& digits();
 /// Shuffled batches of `digits()`, with pixels from 0 to 1, each image in the given shape.
 bt::data::DataLoader digit_loader(int64_t batch, const bt::Shape& image = {784});
 
-bt::nn::Sequential mlp(const std::vector<int64_t>& widths);
+template <class Activation = bt::nn::ReLU>
+bt::nn::Sequential mlp(const std::vector<int64_t>& widths) {
+  bt::nn::Sequential model;
+  for (size_t i = 1; i < widths.size(); ++i) {
+    if (i > 1) model.append(Activation());
+    model.append(bt::nn::Linear(widths[i - 1], widths[i]));
+  }
+  return model;
+}
 
 /// Times steps of `loss()`, backward and an update, and fails unless the loss fell.
-void time_training(benchmark::State& state, bt::nn::Optimizer& optimizer,
-                   const std::function<bt::Tensor()>& loss);
+void time_training(benchmark::State& state, bt::nn::Optimizer& optimizer, const std::function<bt::Tensor()>& loss);
 
 /// Registers `name`, timed by the wall clock. An Error marks it as failed.
 bool add(const std::string& name, const std::function<void(benchmark::State&)>& run);

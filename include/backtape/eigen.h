@@ -17,10 +17,7 @@ EigenView<Matrix> eigen_view(const Tensor& x) {
   require(x.dtype() == dtype_of<T> && (x.dim() == 1 || x.dim() == 2),
           "Eigen cannot see a {} {} tensor as a matrix of {}", x.dtype(), x.shape(), dtype_of<T>);
   const bool is_vector = x.dim() == 1;
-  return {data<T>(x),
-          x.size(0),
-          is_vector ? 1 : x.size(1),
-          {is_vector ? x.size(0) : x.strides()[1], x.strides()[0]}};
+  return {data<T>(x), x.size(0), is_vector ? 1 : x.size(1), {is_vector ? x.size(0) : x.strides()[1], x.strides()[0]}};
 }
 }  // namespace detail
 
@@ -52,12 +49,10 @@ Tensor from_eigen(const Eigen::DenseBase<Derived>& values) {
 template <class Derived>
 Tensor wrap_eigen(Eigen::DenseBase<Derived>& values) {
   Derived& matrix = values.derived();
-  const Shape shape =
-      Derived::IsVectorAtCompileTime ? Shape(matrix.size()) : Shape(matrix.rows(), matrix.cols());
-  const Shape strides = Derived::IsVectorAtCompileTime ? Shape(matrix.innerStride())
-                                                       : Shape(matrix.rowStride(), matrix.colStride());
-  return from_blob(std::span(matrix.data(), static_cast<std::size_t>(detail::extent(shape, strides))), shape,
-                   strides);
+  const Shape shape = Derived::IsVectorAtCompileTime ? Shape(matrix.size()) : Shape(matrix.rows(), matrix.cols());
+  const Shape strides =
+      Derived::IsVectorAtCompileTime ? Shape(matrix.innerStride()) : Shape(matrix.rowStride(), matrix.colStride());
+  return from_blob(std::span(matrix.data(), static_cast<std::size_t>(detail::extent(shape, strides))), shape, strides);
 }
 
 }  // namespace backtape

@@ -13,8 +13,8 @@ MultiheadAttention::MultiheadAttention(int64_t width, int64_t heads, MultiheadOp
       out_proj(add("out_proj", Linear(width, width, {.bias = options.bias}))),
       heads_(heads),
       options_(options) {
-  require(heads > 0 && width % heads == 0, "MultiheadAttention: a width of {} does not split into {} heads",
-          width, heads);
+  require(heads > 0 && width % heads == 0, "MultiheadAttention: a width of {} does not split into {} heads", width,
+          heads);
   init::xavier_uniform_(in_proj_weight);
   if (options.bias) init::zeros_(out_proj.bias);
 }
@@ -26,11 +26,9 @@ Tensor MultiheadAttention::added_scores(const AttentionMasks& masks, int64_t bat
     return mask.dtype() == kBool ? where(mask, -INFINITY, 0.0) : mask;
   };
   Tensor scores = masks.attn_mask.defined() ? added(masks.attn_mask) : Tensor();
-  if (scores.defined() && scores.dim() == 3)
-    scores = scores.reshape({batch, heads_, scores.size(1), scores.size(2)});
+  if (scores.defined() && scores.dim() == 3) scores = scores.reshape({batch, heads_, scores.size(1), scores.size(2)});
   if (!masks.key_padding_mask.defined()) return scores;
-  const Tensor padding =
-      added(masks.key_padding_mask).reshape({batch, 1, 1, masks.key_padding_mask.size(-1)});
+  const Tensor padding = added(masks.key_padding_mask).reshape({batch, 1, 1, masks.key_padding_mask.size(-1)});
   return scores.defined() ? scores + padding : padding;
 }
 
@@ -38,8 +36,7 @@ Tensor MultiheadAttention::forward(const Tensor& query, const Tensor& key, const
                                    const AttentionMasks& masks) {
   const OpScope scope("multi_head_attention", {});
   require((query.dim() == 2 || query.dim() == 3) && key.dim() == query.dim() && key.shape() == value.shape(),
-          "a query of shape {}, a key of {} and a value of {} do not fit", query.shape(), key.shape(),
-          value.shape());
+          "a query of shape {}, a key of {} and a value of {} do not fit", query.shape(), key.shape(), value.shape());
   const int64_t width = in_proj_weight.size(1);
   std::array<Tensor, 3> projected = {query, key, value};
   if (&query.impl() == &key.impl() && &query.impl() == &value.impl()) {
@@ -47,8 +44,7 @@ Tensor MultiheadAttention::forward(const Tensor& query, const Tensor& key, const
   } else {
     for (int64_t i = 0; i < 3; ++i) {
       const Slice part(i * width, (i + 1) * width);
-      projected[i] =
-          linear(projected[i], in_proj_weight[part], options_.bias ? in_proj_bias[part] : Tensor());
+      projected[i] = linear(projected[i], in_proj_weight[part], options_.bias ? in_proj_bias[part] : Tensor());
     }
   }
   // To [batch, heads, length, width / heads], and back.
@@ -57,8 +53,8 @@ Tensor MultiheadAttention::forward(const Tensor& query, const Tensor& key, const
     x = x.reshape({query.dim() == 2 ? 1 : x.size(0), x.size(-2), heads_, width / heads_});
     x = x.permute(batch_first ? Shape(0, 2, 1, 3) : Shape(1, 2, 0, 3));
   }
-  require(projected[0].size(0) == projected[1].size(0),
-          "the batches of {} and {} differ; is batch_first right?", query.shape(), key.shape());
+  require(projected[0].size(0) == projected[1].size(0), "the batches of {} and {} differ; is batch_first right?",
+          query.shape(), key.shape());
   const Tensor mixed = scaled_dot_product_attention(
       projected[0], projected[1], projected[2],
       {added_scores(masks, projected[0].size(0)), is_training() ? options_.dropout : 0, masks.is_causal});

@@ -22,8 +22,7 @@ class MultiheadAttention : public BuiltInLayer<MultiheadAttention> {
   MultiheadAttention(int64_t width, int64_t heads, MultiheadOptions options = {});
 
   /// The output alone, without the attention weights. The batch axis is optional.
-  Tensor forward(const Tensor& query, const Tensor& key, const Tensor& value,
-                 const AttentionMasks& masks = {});
+  Tensor forward(const Tensor& query, const Tensor& key, const Tensor& value, const AttentionMasks& masks = {});
   /// Self-attention.
   Tensor forward(const Tensor& x, const AttentionMasks& masks = {}) { return forward(x, x, x, masks); }
 

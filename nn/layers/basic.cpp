@@ -34,17 +34,14 @@ Dropout::Dropout(double p) : Layer(p), p_(p) {
 Tensor Dropout::forward(const Tensor& x) const { return dropout(x, p_, is_training()); }
 
 Embedding::Embedding(int64_t count, int64_t width, EmbeddingOptions options)
-    : Layer(count, width, options),
-      weight(add_parameter("weight", randn({count, width}))),
-      options_(options) {
+    : Layer(count, width, options), weight(add_parameter("weight", randn({count, width}))), options_(options) {
   if (options.padding_idx) weight.detach()[*options.padding_idx] = 0;
 }
 
 Tensor Embedding::forward(const Tensor& indices) const {
   Tensor rows = embedding(indices, weight);
   if (!options_.padding_idx) return rows;
-  return where(indices.unsqueeze(-1) == (*options_.padding_idx + weight.size(0)) % weight.size(0),
-               rows.detach(), rows);
+  return where(indices.unsqueeze(-1) == (*options_.padding_idx + weight.size(0)) % weight.size(0), rows.detach(), rows);
 }
 
 }  // namespace backtape::nn

@@ -21,8 +21,7 @@ class Conv : public BuiltInLayer<Self> {
  public:
   Conv(int64_t in_channels, int64_t out_channels, Size2 kernel, const ConvLayerOptions& options = {})
       : BuiltInLayer<Self>(in_channels, out_channels, kernel, options),
-        weight(
-            this->add_parameter("weight", first_weight(in_channels, out_channels, kernel, options.groups))),
+        weight(this->add_parameter("weight", first_weight(in_channels, out_channels, kernel, options.groups))),
         bias(this->add_parameter(
             "bias", options.bias ? default_weight({out_channels}, weight.numel() / out_channels) : Tensor())),
         options_{options.stride, options.padding, options.dilation, options.groups} {}
@@ -34,10 +33,10 @@ class Conv : public BuiltInLayer<Self> {
 
  private:
   static Tensor first_weight(int64_t in, int64_t out, Size2 kernel, int64_t groups) {
-    require(groups > 0 && in % groups == 0 && out % groups == 0,
-            "Conv: {} and {} channels do not split into {} groups", in, out, groups);
-    const Shape shape = kAxes == 1 ? Shape(out, in / groups, kernel.across)
-                                   : Shape(out, in / groups, kernel.down, kernel.across);
+    require(groups > 0 && in % groups == 0 && out % groups == 0, "Conv: {} and {} channels do not split into {} groups",
+            in, out, groups);
+    const Shape shape =
+        kAxes == 1 ? Shape(out, in / groups, kernel.across) : Shape(out, in / groups, kernel.down, kernel.across);
     return default_weight(shape, shape.without(0).numel());
   }
   std::string settings() const override {

@@ -13,8 +13,8 @@ BatchNorm::BatchNorm(int64_t channels, BatchNormOptions options)
       options_(options) {}
 
 Tensor BatchNorm::forward(const Tensor& x) {
-  Tensor result = batch_norm(x, running_mean, running_var, weight, bias,
-                             {is_training(), options_.momentum, options_.eps});
+  Tensor result =
+      batch_norm(x, running_mean, running_var, weight, bias, {is_training(), options_.momentum, options_.eps});
   if (is_training() && detail::context.recomputing == nullptr) num_batches_tracked += 1;
   return result;
 }
@@ -22,8 +22,7 @@ Tensor BatchNorm::forward(const Tensor& x) {
 LayerNorm::LayerNorm(const Shape& normalized_shape, LayerNormOptions options)
     : Layer(normalized_shape, options),
       weight(add_parameter("weight", options.elementwise_affine ? ones(normalized_shape) : Tensor())),
-      bias(add_parameter("bias",
-                         options.elementwise_affine && options.bias ? zeros(normalized_shape) : Tensor())),
+      bias(add_parameter("bias", options.elementwise_affine && options.bias ? zeros(normalized_shape) : Tensor())),
       shape_(normalized_shape),
       eps_(options.eps) {}
 

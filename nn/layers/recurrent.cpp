@@ -29,9 +29,8 @@ RecurrentStack::RecurrentStack(int64_t gates, int64_t inputs, int64_t hidden, co
   for (int64_t cell = 0; cell < options.num_layers * directions; ++cell) {
     const auto add = [&](const char* name, const Shape& shape) {
       const Tensor initial = shape.size() == 2 || options.bias ? default_weight(shape, hidden) : Tensor();
-      return &add_parameter(
-          fmt::format("{}_l{}{}", name, cell / directions, cell % directions == 1 ? "_reverse" : ""),
-          initial);
+      return &add_parameter(fmt::format("{}_l{}{}", name, cell / directions, cell % directions == 1 ? "_reverse" : ""),
+                            initial);
     };
     cells_.push_back({add("weight_ih", {gates * hidden, cell < directions ? inputs : directions * hidden}),
                       add("weight_hh", {gates * hidden, hidden}), add("bias_ih", {gates * hidden}),
@@ -39,9 +38,7 @@ RecurrentStack::RecurrentStack(int64_t gates, int64_t inputs, int64_t hidden, co
   }
 }
 
-std::string RecurrentStack::settings() const {
-  return fmt::format("{}, {}", cells_[0].input->size(1), hidden_);
-}
+std::string RecurrentStack::settings() const { return fmt::format("{}, {}", cells_[0].input->size(1), hidden_); }
 
 Sequence<LSTMState> RecurrentStack::run(const Tensor& x, const LSTMState& start, bool training) const {
   require((x.dim() == 2 || x.dim() == 3) && x.numel() > 0, "takes a sequence with two or three axes, not {}",
@@ -51,8 +48,8 @@ Sequence<LSTMState> RecurrentStack::run(const Tensor& x, const LSTMState& start,
   const Shape state_shape = x.dim() == 2 ? batched.without(1) : batched;
   const auto first_state = [&](const Tensor& given) {
     if (!given.defined()) return zeros(batched, x.dtype());
-    require(given.shape() == state_shape, "an input of shape {} takes a state of {}, not {}", x.shape(),
-            state_shape, given.shape());
+    require(given.shape() == state_shape, "an input of shape {} takes a state of {}, not {}", x.shape(), state_shape,
+            given.shape());
     return given.reshape(batched);
   };
   const LSTMState first = {first_state(start.h), first_state(start.c)};
@@ -67,8 +64,7 @@ Sequence<LSTMState> RecurrentStack::run(const Tensor& x, const LSTMState& start,
     std::vector<Tensor> steps = unbind(linear(input, *weights.input, *weights.input_bias));
     for (size_t i = 0; i < steps.size(); ++i) {
       Tensor& step = steps[reversed ? steps.size() - 1 - i : i];
-      state = (gates_ == 4 ? lstm_step : gru_step)(
-          step, linear(state.h, *weights.hidden, *weights.hidden_bias), state);
+      state = (gates_ == 4 ? lstm_step : gru_step)(step, linear(state.h, *weights.hidden, *weights.hidden_bias), state);
       step = state.h;
     }
     last_h.push_back(state.h);

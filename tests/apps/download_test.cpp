@@ -10,12 +10,10 @@ namespace {
 /// Mirrors on this machine: a good one, one that was tampered with, and one that breaks off.
 struct Download : AppTest {
   Download() {
-    server.Get("/good/.*", [](const auto&, auto& response) {
-      response.set_content(gzipped("digits"), "application/gzip");
-    });
-    server.Get("/tampered/.*", [](const auto&, auto& response) {
-      response.set_content(gzipped("malice"), "application/gzip");
-    });
+    server.Get("/good/.*",
+               [](const auto&, auto& response) { response.set_content(gzipped("digits"), "application/gzip"); });
+    server.Get("/tampered/.*",
+               [](const auto&, auto& response) { response.set_content(gzipped("malice"), "application/gzip"); });
     server.Get("/cut/.*", [](const auto&, auto& response) {
       response.set_content(gzipped("digits").substr(0, 12), "application/gzip");
     });
@@ -41,12 +39,11 @@ TEST_F(Download, TakesTheFirstMirrorWithTheRightSum) {
 }
 
 TEST_F(Download, NothingUnverifiedEntersTheCache) {
-  const std::string message = error_of(
-      [&] { mnist::download(file, {root + "absent", root + "tampered", root + "cut"}, folder / "cache"); });
-  EXPECT_THAT(message, testing::ContainsRegex(
-                           "absent/file.gz: .*404.*tampered/file.gz: its SHA-256 is wrong.*cut short"));
-  EXPECT_THAT(shell(fmt::format("MNIST_MIRROR={}good backtape-mnist train", root)).err,
-              HasSubstr("SHA-256 is wrong"));
+  const std::string message =
+      error_of([&] { mnist::download(file, {root + "absent", root + "tampered", root + "cut"}, folder / "cache"); });
+  EXPECT_THAT(message,
+              testing::ContainsRegex("absent/file.gz: .*404.*tampered/file.gz: its SHA-256 is wrong.*cut short"));
+  EXPECT_THAT(shell(fmt::format("MNIST_MIRROR={}good backtape-mnist train", root)).err, HasSubstr("SHA-256 is wrong"));
   EXPECT_FALSE(std::filesystem::exists(folder / "cache"));
 }
 

@@ -31,8 +31,7 @@ TEST_F(Mnist, EachRunGetsANewFolderAndNoModelIsOverwrittenUnasked) {
   const std::string first = mnist("train --data bars --epochs 1 --json").json()["model"];
   EXPECT_NE(mnist("train --data bars --epochs 1 --json").json()["model"], first);
   const std::string before = contents_of(folder / first);
-  const std::string again =
-      "train --data bars --seed 1 --out " + std::filesystem::path(first).parent_path().string();
+  const std::string again = "train --data bars --seed 1 --out " + std::filesystem::path(first).parent_path().string();
   EXPECT_THAT(mnist(again).err, HasSubstr("holds a model already"));
   const Outcome diverged = mnist(again + " --overwrite --lr 1e15 --init-deviation 1");
   EXPECT_EQ(diverged.status, 1);
@@ -64,8 +63,7 @@ TEST_F(Mnist, BadDataNamesTheFileAndTheCause) {
               HasSubstr("labels that go with bars/train-images-idx3-ubyte are missing"));
   EXPECT_THAT(failure("rm bars/t10k-images*"),
               HasSubstr("images that go with bars/t10k-labels-idx1-ubyte are missing"));
-  EXPECT_THAT(failure("truncate -s 999 bars/t10k-images*"),
-              HasSubstr("t10k-images-idx3-ubyte: it is cut short"));
+  EXPECT_THAT(failure("truncate -s 999 bars/t10k-images*"), HasSubstr("t10k-images-idx3-ubyte: it is cut short"));
   EXPECT_THAT(failure("cp bars/t10k-labels* bars/train-labels*"), HasSubstr("holds 70 labels"));
   EXPECT_THAT(failure("rm -r bars"), HasSubstr("bars: there is no such"));
   EXPECT_FALSE(std::filesystem::exists(folder / "runs"));
@@ -95,8 +93,7 @@ TEST_F(Mnist, CheckFailsOnAPlantedWrongGradient) {
   ASSERT_EQ(mnist::run(4, arguments), 0);
   for (const DType type : {kFloat32, kFloat64}) {
     kernels::Kernels& table = kernels::table().of[type];
-    const detail::Override planted(table.unary_gradient[kernels::Unary::relu],
-                                   table.binary[kernels::Binary::Minimum]);
+    const detail::Override planted(table.unary_gradient[kernels::Unary::relu], table.binary[kernels::Binary::Minimum]);
     EXPECT_EQ(mnist::run(4, arguments), 1);
   }
 }
@@ -130,8 +127,7 @@ TEST_F(Mnist, EvalRefusesOtherFilesAndOtherData) {
 TEST_F(Mnist, LearnsFashionMnistAlikeOnAnyNumberOfThreads) {
   for (const int threads : {1, 2, 5}) {
     const auto result =
-        mnist(fmt::format("train --dataset fashion-mnist --epochs 3 --threads {0} --out {0} --json", threads))
-            .json();
+        mnist(fmt::format("train --dataset fashion-mnist --epochs 3 --threads {0} --out {0} --json", threads)).json();
     EXPECT_GT(result["test_accuracy"], 0.78);
     EXPECT_EQ(result["test_count"], 10000);
     EXPECT_TRUE(contents_of(folder / fmt::format("{}/model.safetensors", threads)) ==

@@ -12,15 +12,12 @@ TEST_F(Workflow, AKilledOrInterruptedRunResumesToTheSameBytes) {
   const std::string train = "backtape-mnist train --data bars --recipe cnn --epochs 8 --log-every 1 --out ";
   ASSERT_EQ(shell(train + "whole").status, 0);
   // The signal follows a step's line, so it lands anywhere in the next steps or in a checkpoint's writing.
-  const std::string stopping =
-      "rm -f pipe; mkfifo pipe; " + train +
-      "{0} --resume >pipe & exec 3<pipe; grep -q -m1 '^step {1} ' <&3; kill -{2} $!; wait $!";
-  for (const int step : {2, 6, 12, 15, 30})
-    shell(fmt::format(fmt::runtime(stopping), "killed", step, "KILL"));
+  const std::string stopping = "rm -f pipe; mkfifo pipe; " + train +
+                               "{0} --resume >pipe & exec 3<pipe; grep -q -m1 '^step {1} ' <&3; kill -{2} $!; wait $!";
+  for (const int step : {2, 6, 12, 15, 30}) shell(fmt::format(fmt::runtime(stopping), "killed", step, "KILL"));
   shell(fmt::format(fmt::runtime(stopping), "interrupted", 3, "INT"));
   EXPECT_TRUE(std::filesystem::exists(folder / "interrupted/checkpoint.safetensors"));
-  EXPECT_THAT(mnist("train --data bars --out interrupted --resume --lr 0.5").err,
-              HasSubstr("began with --lr 0.01"));
+  EXPECT_THAT(mnist("train --data bars --out interrupted --resume --lr 0.5").err, HasSubstr("began with --lr 0.01"));
   EXPECT_EQ(mnist("train --data bars --out interrupted --resume").status, 0);
   EXPECT_EQ(shell(train + "killed --resume").status, 0);
   EXPECT_EQ(shell("cmp whole/model.safetensors killed/model.safetensors && cmp whole/model.safetensors "
@@ -34,8 +31,7 @@ TEST_F(Workflow, OneBadInputDoesNotLoseTheOthers) {
   mnist("train --data bars --recipe accurate --hidden 16 --out run");
   const auto [pictures, labels] = bars(3, 9);
   for (int i = 0; i < 3; ++i)
-    folder.write(fmt::format("mine/={}.png", i),
-                 data::png_bytes(data::resized(pictures[i], 60, 50).to(kUInt8)));
+    folder.write(fmt::format("mine/={}.png", i), data::png_bytes(data::resized(pictures[i], 60, 50).to(kUInt8)));
   folder.write("mine/blank.png", data::png_bytes(full({9, 9}, 255, kUInt8)));
   folder.write("mine/broken.jpg", "no picture");
   const Outcome outcome =
@@ -85,8 +81,7 @@ TEST_F(Workflow, TheReportFitsADesktopAndAPhoneAndKeepsNamesAsText) {
   write_flowers(folder);
   mnist("train --data flowers.csv --out flowers --epochs 2");
   mnist("train --data bars --out pictures --epochs 3");
-  EXPECT_THAT(contents_of(folder / "pictures/history.csv"),
-              testing::ContainsRegex("^epoch,training_loss.*\n3,"));
+  EXPECT_THAT(contents_of(folder / "pictures/history.csv"), testing::ContainsRegex("^epoch,training_loss.*\n3,"));
   folder.write(
       "frames.html",
       R"(<iframe src=flowers/report.html width=360></iframe><iframe src=pictures/report.html width=360></iframe>
@@ -97,11 +92,11 @@ TEST_F(Workflow, TheReportFitsADesktopAndAPhoneAndKeepsNamesAsText) {
         'scripts', page.scripts.length, 'sections', page.querySelectorAll('h2').length, 'lines', page.querySelectorAll('polyline').length,
         'named', page.body.innerText.includes('<script>')].join(' ') + ';');
     }}</script>)");
-  const Outcome browser = shell(fmt::format(
-      "chromium --headless --disable-gpu --disable-quic --no-first-run --disable-background-networking "
-      "--disable-component-update --disable-sync --allow-file-access-from-files --user-data-dir=profile {} "
-      "--dump-dom frames.html",
-      geteuid() == 0 ? "--no-sandbox" : ""));
+  const Outcome browser = shell(
+      fmt::format("chromium --headless --disable-gpu --disable-quic --no-first-run --disable-background-networking "
+                  "--disable-component-update --disable-sync --allow-file-access-from-files --user-data-dir=profile {} "
+                  "--dump-dom frames.html",
+                  geteuid() == 0 ? "--no-sandbox" : ""));
   EXPECT_THAT(browser.out, HasSubstr(fmt::format("{0} true;{0} false;{0} false;",
                                                  "fits true drawn true scripts 0 sections 7 lines 4 named")));
 }

@@ -37,17 +37,15 @@ Tensors results_of(const Row& row, const Tensors& inputs, bool create_graph = fa
   if (!results[0].requires_grad()) return results;
   Tensors wanted;
   std::ranges::copy_if(inputs, std::back_inserter(wanted), &Tensor::requires_grad);
-  std::ranges::copy(
-      grad(probe(results[0], 100), wanted, {.create_graph = create_graph, .allow_unused = true}),
-      std::back_inserter(results));
+  std::ranges::copy(grad(probe(results[0], 100), wanted, {.create_graph = create_graph, .allow_unused = true}),
+                    std::back_inserter(results));
   return results;
 }
 
 Tensor digest(const Tensors& results) {
   std::vector<double> numbers(results[0].shape().begin(), results[0].shape().end());
   numbers.insert(numbers.begin(), static_cast<double>(results[0].dim()));
-  for (const Tensor& result : results)
-    numbers.push_back(probe(result, &result == results.data() ? 100 : 200).item());
+  for (const Tensor& result : results) numbers.push_back(probe(result, &result == results.data() ? 100 : 200).item());
   return tensor(numbers);
 }
 
@@ -64,8 +62,7 @@ Tensor relaid(const Tensor& x, bool with_gaps) {
 
 void expect_alike(const Tensors& found, const Tensors& expected, double tolerance) {
   ASSERT_EQ(found.size(), expected.size());
-  for (size_t i = 0; i < found.size(); ++i)
-    EXPECT_MATCH(found[i], expected[i], tolerance) << "in result " << i;
+  for (size_t i = 0; i < found.size(); ++i) EXPECT_MATCH(found[i], expected[i], tolerance) << "in result " << i;
 }
 
 struct Op : testing::TestWithParam<size_t> {
@@ -97,8 +94,7 @@ TEST_P(Op, AgreesWithPyTorchInEveryShapeLayoutAndType) {
     Tensors singles = make_inputs(one.draws, kFloat32);
     Tensors doubles;
     for (const Tensor& x : singles)
-      doubles.push_back(is_floating(x.dtype()) ? x.detach().to(kFloat64).requires_grad_(x.requires_grad())
-                                               : x);
+      doubles.push_back(is_floating(x.dtype()) ? x.detach().to(kFloat64).requires_grad_(x.requires_grad()) : x);
     expect_alike(results_of(row, singles), results_of(row, doubles), one.name == "large" ? 1e-3 : 5e-5);
   }
 }
@@ -108,8 +104,7 @@ TEST_P(Op, IgnoresTheThreadCount) {
   const Threads one(1);
   const Tensors alone = results_of(row, inputs);
   const Threads three(3);
-  for (size_t i = 0; const Tensor& result : results_of(row, inputs))
-    EXPECT_TRUE(identical(result, alone[i++]));
+  for (size_t i = 0; const Tensor& result : results_of(row, inputs)) EXPECT_TRUE(identical(result, alone[i++]));
 }
 
 TEST_P(Op, HasRightDerivativesForEachSubsetOfItsInputs) {
@@ -156,9 +151,7 @@ TEST(Ops, RandomExpressionsMatchFiniteDifferences) {
       [](const Tensor& a, const Tensor& b) { return sin(a) - mean(b, 0); },
       [](const Tensor& a, const Tensor& b) { return matmul(softmax(matmul(a, b.mT()), 0), b); },
       [](const Tensor& a, const Tensor& b) { return cat({a[Slice(1)], silu(b[Slice(0, 1)])}); },
-      [](const Tensor& a, const Tensor& b) {
-        return a.mT().reshape(a.shape()) * sigmoid(logsumexp(b, 1, true));
-      },
+      [](const Tensor& a, const Tensor& b) { return a.mT().reshape(a.shape()) * sigmoid(logsumexp(b, 1, true)); },
       [](const Tensor& a, const Tensor& b) { return where(arange(3) == 1, flip(a, {0}), cumsum(b, 1) / 2); },
       [](const Tensor& a, const Tensor& b) {
         Tensor copy = a.clone();
@@ -171,8 +164,8 @@ TEST(Ops, RandomExpressionsMatchFiniteDifferences) {
       Tensors values = {x, y.expand(x.shape())};
       for (int step = 0; step < 8; ++step) {
         const Tensor& other = values[generator.below(std::ssize(values))];
-        values.push_back(kSteps[generator.below(std::size(kSteps))](
-            values[values.size() - 1 - generator.below(2)], other));
+        values.push_back(
+            kSteps[generator.below(std::size(kSteps))](values[values.size() - 1 - generator.below(2)], other));
       }
       return values.back();
     };

@@ -6,8 +6,7 @@ namespace backtape {
 namespace {
 
 Tensor slope(const TensorFunction& function, const Literal& at) {
-  return vjp([&](const Tensor& x) { return sum(function({x})); }, tensor(at, kFloat32), tensor(1.0))
-      .derivative;
+  return vjp([&](const Tensor& x) { return sum(function({x})); }, tensor(at, kFloat32), tensor(1.0)).derivative;
 }
 
 TEST(Pitfalls, GradientsOfReusedBroadcastAndRepeatedValuesAddUp) {
@@ -24,8 +23,7 @@ TEST(Pitfalls, GradientsOfReusedBroadcastAndRepeatedValuesAddUp) {
   sum(column * row).backward();
   EXPECT_MATCH(column.grad(), full({4, 1}, 4));
   EXPECT_MATCH(row.grad(), full({1, 4}, 4));
-  EXPECT_MATCH(slope([](const Tensor& x) { return x[tensor({0, 0})] * tensor({0.2, 0.3}); }, {1}),
-               tensor({0.5}));
+  EXPECT_MATCH(slope([](const Tensor& x) { return x[tensor({0, 0})] * tensor({0.2, 0.3}); }, {1}), tensor({0.5}));
 }
 
 TEST(Pitfalls, AConstantInputShiftsNoOtherGradient) {
@@ -47,8 +45,7 @@ TEST(Pitfalls, TiesKinksAndPowersAtZero) {
   EXPECT_MATCH(slope([](const Tensor& x) { return amax(x); }, {1, 1}), tensor({0.5, 0.5}));
   EXPECT_EQ(slope([](const Tensor& x) { return maximum(x, 1); }, 1).item(), 0.5);
   EXPECT_EQ(slope([](const Tensor& x) { return relu(x) + abs(x) + norm(x); }, 0).item(), 0);
-  EXPECT_MATCH(slope([](const Tensor& y) { return pow(tensor({0.0, 2.0}), y); }, {1, 1}),
-               tensor({0.0, 1.3863}), 1e-4);
+  EXPECT_MATCH(slope([](const Tensor& y) { return pow(tensor({0.0, 2.0}), y); }, {1, 1}), tensor({0.0, 1.3863}), 1e-4);
   EXPECT_EQ(slope([](const Tensor& x) { return pow(x, 0); }, 0).item(), 0);
   EXPECT_EQ(slope([](const Tensor& x) { return pow(x, 2) + pow(x, tensor(2.0)); }, -3).item(), -12);
 }
@@ -58,10 +55,9 @@ TEST(Pitfalls, NanIsNeverSwallowed) {
     for (const int64_t at : {int64_t{0}, count - 1}) {
       const Tensor x = ones({count});
       x[at] = NAN;
-      for (const Tensor& y :
-           {relu(x), amax(x), amin(x), max(x, 0).values, maximum(x, 5), minimum(0, x), clamp(x, 0, 2),
-            tanh(x), sigmoid(x), softmax(x, 0), log_softmax(x, 0), logsumexp(x), elu(x), softplus(x), gelu(x),
-            topk(x, 1).values, nn::cross_entropy(x, tensor(1))}) {
+      for (const Tensor& y : {relu(x), amax(x), amin(x), max(x, 0).values, maximum(x, 5), minimum(0, x), clamp(x, 0, 2),
+                              tanh(x), sigmoid(x), softmax(x, 0), log_softmax(x, 0), logsumexp(x), elu(x), softplus(x),
+                              gelu(x), topk(x, 1).values, nn::cross_entropy(x, tensor(1))}) {
         EXPECT_TRUE(any(isnan(y)).item<bool>()) << count << " " << y;
       }
     }
@@ -87,8 +83,7 @@ TEST(Pitfalls, ElementaryFunctionsFollowTheCLibraryOverTheirWholeRange) {
   using Pair = std::pair<Tensor (*)(const Input&), double (*)(double)>;
   for (const DType type : {kFloat32, kFloat64}) {
     const Tensor sizes =
-        cat({tensor({0.0, 1e-310, 1e-40, 0.999, 1.0, 87.5, 88.7, 103.0, 709.0, 740.0, 1e300, INFINITY, NAN},
-                    kFloat64),
+        cat({tensor({0.0, 1e-310, 1e-40, 0.999, 1.0, 87.5, 88.7, 103.0, 709.0, 740.0, 1e300, INFINITY, NAN}, kFloat64),
              pow(10, linspace(-30, 30, 400, kFloat64)), linspace(0, 12, 200, kFloat64)});
     const Tensor x = cat({sizes, -sizes}).to(type);
     for (const auto& [ours, exact] :
@@ -98,8 +93,7 @@ TEST(Pitfalls, ElementaryFunctionsFollowTheCLibraryOverTheirWholeRange) {
       for (double& value : values) value = exact(value);
       const Tensor expected = tensor(values).to(type);
       const Tensor scale = where(isfinite(expected) && expected != 0, abs(expected), 1);
-      EXPECT_MATCH(ours(x) / scale, expected / scale, type == kFloat32 ? 2e-6 : 1e-14)
-          << "at 1 it is " << exact(1);
+      EXPECT_MATCH(ours(x) / scale, expected / scale, type == kFloat32 ? 2e-6 : 1e-14) << "at 1 it is " << exact(1);
     }
   }
 }
@@ -122,8 +116,7 @@ TEST(Pitfalls, AProductOverNothingIsZero) {
 
 TEST(Pitfalls, ALabelOutOfRangeIsNamed) {
   EXPECT_ERROR(nn::cross_entropy(zeros({1, 10}), tensor({10})), "label 10 is out of range");
-  EXPECT_ERROR(nn::cross_entropy(zeros({1, 10}), tensor({-1}), {.label_smoothing = 0.1}),
-               "label -1 is out of range");
+  EXPECT_ERROR(nn::cross_entropy(zeros({1, 10}), tensor({-1}), {.label_smoothing = 0.1}), "label -1 is out of range");
 }
 
 TEST(Pitfalls, EmptyBracesMeanEveryAxis) { EXPECT_EQ(sum(ones({2, 3}), {}).dim(), 0); }

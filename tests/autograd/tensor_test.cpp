@@ -95,8 +95,7 @@ TEST(Random, HasTheRightDistributions) {
   }
   EXPECT_NEAR(mean(bernoulli(full(many, 0.2))).item(), 0.2, 0.005);
   EXPECT_MATCH(mean(one_hot(randint(0, 4, many)), 0), full({4}, 0.25), 0.01);
-  EXPECT_MATCH(mean(one_hot(multinomial(tensor({1.0, 0.0, 3.0}), 100000, true)), 0),
-               tensor({0.25, 0.0, 0.75}), 0.01);
+  EXPECT_MATCH(mean(one_hot(multinomial(tensor({1.0, 0.0, 3.0}), 100000, true)), 0), tensor({0.25, 0.0, 0.75}), 0.01);
   EXPECT_MATCH(sort(multinomial(tensor({1.0, 0.0, 3.0}), 2)).values, tensor({0, 2}));
   EXPECT_MATCH(sort(randperm(50)).values, arange(50));
   EXPECT_EQ(randn_like(zeros({2, 3}, kFloat64)).dtype(), kFloat64);

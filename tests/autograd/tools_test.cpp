@@ -27,8 +27,7 @@ TEST(Functional, SecondDerivatives) {
   const Tensor x = tensor({1.0, 2.0});
   EXPECT_MATCH(hessian(cubes, x), tensor({{6, 0}, {0, 12}}));
   EXPECT_MATCH(hvp(cubes, x, tensor({1.0, 10.0})).derivative, tensor({6, 120}));
-  const auto blocks =
-      hessian([](const Tensor& a, const Tensor& b) { return sum(a * a) * b; }, {x, tensor(5.0)});
+  const auto blocks = hessian([](const Tensor& a, const Tensor& b) { return sum(a * a) * b; }, {x, tensor(5.0)});
   EXPECT_MATCH(blocks[0][1], 2 * x);
   EXPECT_MATCH(blocks[1][1], tensor(0));
 }
@@ -50,8 +49,8 @@ TEST(Functional, ResultsStayDifferentiableByWhatTheFunctionCaptures) {
 
 TEST(Gradcheck, NamesTheInputTheWorstElementAndBothValues) {
   const auto wrong = [](const Tensor& a, const Tensor& b) {
-    return a + record("double", 2 * b.detach(),
-                      wrt(b, [](const Tensor& grad) { return grad * tensor({2.0, 2.0, 5.0}); }));
+    return a +
+           record("double", 2 * b.detach(), wrt(b, [](const Tensor& grad) { return grad * tensor({2.0, 2.0, 5.0}); }));
   };
   const GradcheckReport report = gradcheck(wrong, {leaf(1.0), leaf({1.0, 2.0, 3.0})});
   EXPECT_FALSE(report);
@@ -126,8 +125,8 @@ TEST(Anomaly, CanAllowInfinity) {
 TEST(TapeViews, ListOpsInOrderAndEscapeTheirNames) {
   const Tensor x = leaf({1.0, 2.0});
   const Tensor y = sum(record("say \"hi\"", ones({2}), wrt(x * 2, [](const Tensor& grad) { return grad; })));
-  EXPECT_THAT(tape_table(y), testing::ContainsRegex(
-                                 R"(0 +leaf.*1 +mul +0 - +float32 \[2\] +[^ ]*tools_test.cpp:.*3 +sum +2 )"));
+  EXPECT_THAT(tape_table(y),
+              testing::ContainsRegex(R"(0 +leaf.*1 +mul +0 - +float32 \[2\] +[^ ]*tools_test.cpp:.*3 +sum +2 )"));
   EXPECT_THAT(tape_graphviz(y), testing::AllOf(HasSubstr(R"(say \"hi\")"), HasSubstr("2 -> 3;")));
 }
 

@@ -6,8 +6,7 @@ namespace bt = backtape;
 
 int main(int /*argc*/, char** argv) {
   const auto [train, test] = bt::data::read_dataset(argv[1]);
-  bt::nn::Sequential model{bt::nn::Flatten(), bt::nn::Linear(784, 64), bt::nn::ReLU(),
-                           bt::nn::Linear(64, 10)};
+  bt::nn::Sequential model{bt::nn::Flatten(), bt::nn::Linear(784, 64), bt::nn::ReLU(), bt::nn::Linear(64, 10)};
   bt::nn::Adam optimizer(model.parameters());
   bt::data::DataLoader loader({train.inputs, train.labels.indices, {.scale = 1.0 / 255}},
                               {.batch = 100, .shuffle = true});

@@ -20,8 +20,7 @@ struct CsvStyle {
 
 std::string csv_of(const Batch& set, const CsvStyle& style) {
   std::string text = style.before;
-  const auto add_row = [&](const std::string& index, const std::string& label,
-                           const std::vector<std::string>& cells) {
+  const auto add_row = [&](const std::string& index, const std::string& label, const std::vector<std::string>& cells) {
     text += (style.index ? index + style.separator : "") + (style.label_last ? "" : label + style.separator);
     for (const std::string& cell : cells) text += cell + (&cell == &cells.back() ? "" : style.separator);
     text += (style.label_last ? style.separator + label : "") + style.line_end;
@@ -77,8 +76,7 @@ TEST_F(Forms, Idx) {
     expect_same_idx("{}-images-idx3-ubyte", "{}-labels-idx1-ubyte.gz", code);
   expect_same_idx("{}-IMAGES.IDX3-UBYTE", "{}-Labels.idx1-ubyte");
   expect_same_idx("MNIST/raw/{}-images-idx3-ubyte.gz", "MNIST/raw/{}-labels-idx1-ubyte");
-  expect_same_idx("{0}-images-idx3-ubyte/{0}-images.idx3-ubyte",
-                  "{0}-labels-idx1-ubyte/{0}-labels-idx1-ubyte");
+  expect_same_idx("{0}-images-idx3-ubyte/{0}-images.idx3-ubyte", "{0}-labels-idx1-ubyte/{0}-labels-idx1-ubyte");
   expect_same_idx("{}-images-idx3-ubyte", "{}-labels-idx1-ubyte", 0x08, "/train-images-idx3-ubyte");
 }
 
@@ -101,11 +99,8 @@ TEST_F(Forms, QmnistAndEmnist) {
 TEST_F(Forms, Tables) {
   for (const bool header : {true, false}) {
     expect_same_csv({.header = header});
-    expect_same_csv({.separator = "\t",
-                     .line_end = "\r\n\r\n",
-                     .before = "\xEF\xBB\xBF",
-                     .header = header,
-                     .label_last = true});
+    expect_same_csv(
+        {.separator = "\t", .line_end = "\r\n\r\n", .before = "\xEF\xBB\xBF", .header = header, .label_last = true});
     expect_same_csv({.separator = ", ",
                      .line_end = ",,\r",
                      .before = "Digits, exported 2027-01-02\n,,,\n",
@@ -114,17 +109,15 @@ TEST_F(Forms, Tables) {
     expect_same_csv({.separator = " ", .header = header, .pixel = [](int64_t value) {
                        return fmt::format("{:.18e}", 1.0 * value);
                      }});
-    expect_same_csv({.header = header,
-                     .pixel = [](int64_t value) { return fmt::format("\"{}\"", value); },
-                     .label =
-                         [](int64_t value) {
-                           return std::array<std::string, 3>{"ant", "\"bee, \"\"busy\"\"\"", "cat"}[value];
-                         }});
+    expect_same_csv(
+        {.header = header,
+         .pixel = [](int64_t value) { return fmt::format("\"{}\"", value); },
+         .label =
+             [](int64_t value) { return std::array<std::string, 3>{"ant", "\"bee, \"\"busy\"\"\"", "cat"}[value]; }});
     expect_same_csv(
         {.separator = ";",
          .header = header,
-         .pixel =
-             [](int64_t value) { return fmt::format("{},{:04}", value / 255, value % 255 * 10000 / 255); },
+         .pixel = [](int64_t value) { return fmt::format("{},{:04}", value / 255, value % 255 * 10000 / 255); },
          .label = [](int64_t value) { return fmt::format("{},0", value); }});
   }
   expect_same([&](const std::string& root, const std::string& name, const Batch& set) {
@@ -156,10 +149,8 @@ TEST_F(Forms, NumPyArrays) {
   for (const char* inner : {"", "/mnist.npz"}) {
     expect_same(
         [&](const std::string& root, const std::string& /*name*/, const Batch& /*set*/) {
-          write_npz(folder / root + "mnist.npz", {{"x_train", train.x},
-                                                  {"y_train", train.y.to(kUInt8)},
-                                                  {"x_test", test.x},
-                                                  {"y_test", test.y}});
+          write_npz(folder / root + "mnist.npz",
+                    {{"x_train", train.x}, {"y_train", train.y.to(kUInt8)}, {"x_test", test.x}, {"y_test", test.y}});
         },
         inner);
   }
@@ -181,8 +172,7 @@ TEST(Table, FindsTheLabelOrAsks) {
               testing::ElementsAre("setosa", "virginica"));
   EXPECT_MATCH(parse_table("0.5,1,10\n0.7,2,9\n").labels.indices, tensor({1, 0}));
   EXPECT_MATCH(parse_table("a;Class;b\n1,5;x;TRUE\n2;y;false\n").inputs, tensor({{1.5, 1.0}, {2.0, 0.0}}));
-  EXPECT_MATCH(parse_table(",0,1,2\n0,0.5,0.25,1\n1,0.75,0.5,0\n").inputs,
-               tensor({{0.5, 0.25}, {0.75, 0.5}}));
+  EXPECT_MATCH(parse_table(",0,1,2\n0,0.5,0.25,1\n1,0.75,0.5,0\n").inputs, tensor({{0.5, 0.25}, {0.75, 0.5}}));
   EXPECT_MATCH(parse_table("\"a\",\"b\",\"kind\"\n\"1\",5,6,\"x\"\n\"2\",7,8,\"y\"\n").inputs,
                tensor({{5, 6}, {7, 8}}));
   EXPECT_ERROR(parse_table("1,2,3\n4,5,6\n"), "both the first and the last column");

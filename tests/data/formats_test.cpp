@@ -14,8 +14,7 @@ TEST(Idx, ReadsEveryElementTypePlainOrGzipped) {
   }
   const std::string bytes = idx_bytes(abs(values));
   EXPECT_TRUE(identical(read_idx(folder.write("a", gzipped(bytes))), abs(values).to(kUInt8)));
-  EXPECT_MATCH(read_idx(folder.write("a", gzipped(bytes.substr(0, 15)) + gzipped(bytes.substr(15)))),
-               abs(values));
+  EXPECT_MATCH(read_idx(folder.write("a", gzipped(bytes.substr(0, 15)) + gzipped(bytes.substr(15)))), abs(values));
 }
 
 TEST(Idx, ErrorsNameTheFileAndTheCause) {
@@ -58,8 +57,8 @@ TEST(Safetensors, WidensHalfPrecision) {
   const TempFolder folder;
   const std::string header =
       R"({"h":{"dtype":"F16","shape":[4],"data_offsets":[0,8]},"b":{"dtype":"BF16","shape":[],"data_offsets":[8,10]}})";
-  const auto file = read_safetensors(
-      folder.write("a", safetensors_bytes(header, "\x00\xC1\x01\x00\x00\x7C\xFF\x7B\xC0\x3F"s)));
+  const auto file =
+      read_safetensors(folder.write("a", safetensors_bytes(header, "\x00\xC1\x01\x00\x00\x7C\xFF\x7B\xC0\x3F"s)));
   EXPECT_TRUE(identical(file.tensors.at("h"), tensor({-2.5, 0x1p-24, INFINITY, 65504.0})));
   EXPECT_EQ(file.tensors.at("b").item(), 1.5);
 }
@@ -67,8 +66,7 @@ TEST(Safetensors, WidensHalfPrecision) {
 TEST(Safetensors, RefusesDamagedFiles) {
   const TempFolder folder;
   const auto reading = [&](const std::string& header, size_t body) {
-    return error_of(
-        [&] { read_safetensors(folder.write("a", safetensors_bytes(header, std::string(body, 0)))); });
+    return error_of([&] { read_safetensors(folder.write("a", safetensors_bytes(header, std::string(body, 0)))); });
   };
   const auto one = [](const char* type, const char* shape, const char* range) {
     return fmt::format(R"({{"w":{{"dtype":"{}","shape":{},"data_offsets":{}}}}})", type, shape, range);
@@ -82,8 +80,7 @@ TEST(Safetensors, RefusesDamagedFiles) {
   EXPECT_THAT(reading(R"({"w":)", 0), HasSubstr("not JSON"));
   EXPECT_THAT(reading(R"({"w":)" + std::string(100000, '['), 0), HasSubstr("nested too deeply"));
   EXPECT_THAT(reading(R"({"__metadata__":{"a":1}})", 0), HasSubstr("not as the format requires"));
-  EXPECT_ERROR(read_safetensors(folder.write("a", "\xff\xff\xff\xff\xff\xff\xff\x7f{}")),
-               "the limit is 100000000");
+  EXPECT_ERROR(read_safetensors(folder.write("a", "\xff\xff\xff\xff\xff\xff\xff\x7f{}")), "the limit is 100000000");
   EXPECT_ERROR(read_safetensors(folder.write("a", "PK\3\4 a zip of pickles")), "torch.save");
 }
 

@@ -21,9 +21,8 @@ std::string jpeg_bytes(const Tensor& rgb, char orientation) {
   const std::unique_ptr<void, int (*)(tjhandle)> encoder(tjInitCompress(), tjDestroy);
   unsigned char* bytes = nullptr;
   unsigned long size = 0;
-  tjCompress2(encoder.get(), rgb.to(kUInt8).contiguous().span<std::uint8_t>().data(),
-              static_cast<int>(rgb.size(1)), 0, static_cast<int>(rgb.size(0)), TJPF_RGB, &bytes, &size,
-              TJSAMP_420, 85, 0);
+  tjCompress2(encoder.get(), rgb.to(kUInt8).contiguous().span<std::uint8_t>().data(), static_cast<int>(rgb.size(1)), 0,
+              static_cast<int>(rgb.size(0)), TJPF_RGB, &bytes, &size, TJSAMP_420, 85, 0);
   std::string jpeg(bytes, bytes + size);
   tjFree(bytes);
   return jpeg.insert(2, {-1, -31, 0, 34, 'E', 'x', 'i', 'f', 0, 0, 'M', 'M',         0, 42, 0, 0, 0, 8,
@@ -49,8 +48,7 @@ TEST(Handwriting, IsTheSameInAnyColourPlaceAndLight) {
   expect_the_letter(painted(ink, {230, 230, 230, 255}, {30, 80, 50, 255}));
   expect_the_letter(painted(ink, {0, 0, 0, 255}, {0, 0, 0, 0}));
   const Tensor photo = painted(ink, {60, 60, 60, 255}, {240, 240, 240, 255});
-  const Tensor light =
-      linspace(0.4, 1, 700).unsqueeze(1) * where(arange(300) < 210, 1.0, 0.6).reshape({-1, 1, 1});
+  const Tensor light = linspace(0.4, 1, 700).unsqueeze(1) * where(arange(300) < 210, 1.0, 0.6).reshape({-1, 1, 1});
   photo[{Ellipsis, Slice(0, 3)}] *= light + 0.05 * rand({300, 700, 3});
   photo[{Slice(100, 104), Slice(50, 54), Slice(0, 3)}] = 0;  // a speck
   expect_the_letter(photo);

@@ -19,8 +19,7 @@ TEST(Npy, ReadsAnyVersionKeyOrderByteOrderAndMemoryOrder) {
   const TempFolder folder;
   const std::string body = {0, 1, 0, 2, 0, 3, 0, 4, 0, 5, -1, -1};
   for (const char version : {1, 2, 3}) {
-    const std::string file =
-        npy_bytes(R"({"shape":(2L,3L),'fortran_order':True,'descr':'>i2'})", body, version);
+    const std::string file = npy_bytes(R"({"shape":(2L,3L),'fortran_order':True,'descr':'>i2'})", body, version);
     EXPECT_TRUE(identical(read_npy(folder.write("a", file)), tensor({{1, 3, 5}, {2, 4, -1}})));
   }
 }
@@ -45,8 +44,7 @@ TEST(Npy, KeepsEveryTypeAndShape) {
 TEST(Npy, RefusesPicklesAndFalseClaims) {
   const TempFolder folder;
   const auto reading = [&](const char* type, const char* shape) {
-    const std::string header =
-        fmt::format("{{'descr': {}, 'fortran_order': False, 'shape': {}}}", type, shape);
+    const std::string header = fmt::format("{{'descr': {}, 'fortran_order': False, 'shape': {}}}", type, shape);
     return error_of([&] { read_npy(folder.write("a", npy_bytes(header, "12345678"))); });
   };
   EXPECT_THAT(reading("'|O'", "(1,)"), HasSubstr("allow_pickle=True"));

@@ -12,9 +12,7 @@ Tensor one_epoch(DataLoader& loader) {
   return cat(seen);
 }
 
-Dataset numbered(int64_t count) {
-  return {arange(count).to(kUInt8).unsqueeze(1), arange(count), {.scale = 0.5}};
-}
+Dataset numbered(int64_t count) { return {arange(count).to(kUInt8).unsqueeze(1), arange(count), {.scale = 0.5}}; }
 
 TEST(Loader, KeepsTheLastPartialBatchUnlessTold) {
   DataLoader loader(numbered(25), {.batch = 10});

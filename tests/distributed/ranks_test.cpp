@@ -10,14 +10,13 @@
 namespace backtape::distributed {
 namespace {
 
-const std::string kMpirun =
-    "timeout 120 mpirun --allow-run-as-root --oversubscribe --mca mpi_yield_when_idle 1";
+const std::string kMpirun = "timeout 120 mpirun --allow-run-as-root --oversubscribe --mca mpi_yield_when_idle 1";
 
 struct Ranks : AppTest {
   Outcome on_ranks(int count, const std::string& test) const {
-    return shell(
-        fmt::format("{} -n {} '{}' --gtest_color=no --gtest_also_run_disabled_tests --gtest_filter=OnEachRank.DISABLED_{}",
-                    kMpirun, count, std::filesystem::read_symlink("/proc/self/exe").string(), test));
+    return shell(fmt::format(
+        "{} -n {} '{}' --gtest_color=no --gtest_also_run_disabled_tests --gtest_filter=OnEachRank.DISABLED_{}", kMpirun,
+        count, std::filesystem::read_symlink("/proc/self/exe").string(), test));
   }
 };
 
@@ -76,8 +75,7 @@ TEST_F(Ranks, OneThatLeavesEarlyEndsTheJobWithAMessage) {
 TEST_F(Ranks, TheTrainerNeedsNoFlagAndResumesAfterARankIsKilled) {
   write_bars(folder, 17, 16);
   const std::string train =
-      kMpirun +
-      " --bind-to none -n 2 backtape-mnist train --data bars --recipe cnn --epochs 60 --log-every 1 --out ";
+      kMpirun + " --bind-to none -n 2 backtape-mnist train --data bars --recipe cnn --epochs 60 --log-every 1 --out ";
   EXPECT_GT(shell(train + "whole --json").json()["test_accuracy"], 0.95);
   const Outcome killed = shell("mkfifo pipe; " + train +
                                "killed >pipe & exec 3<pipe; grep -q -m1 '^step 20 ' <&3; "

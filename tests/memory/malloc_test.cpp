@@ -19,9 +19,7 @@ void* __libc_memalign(size_t alignment, size_t size);
 void* malloc(size_t size) noexcept { return ++calls, __libc_malloc(size); }
 void* calloc(size_t count, size_t size) noexcept { return ++calls, __libc_calloc(count, size); }
 void* realloc(void* block, size_t size) noexcept { return ++calls, __libc_realloc(block, size); }
-void* aligned_alloc(size_t alignment, size_t size) noexcept {
-  return ++calls, __libc_memalign(alignment, size);
-}
+void* aligned_alloc(size_t alignment, size_t size) noexcept { return ++calls, __libc_memalign(alignment, size); }
 int posix_memalign(void** block, size_t alignment, size_t size) noexcept {
   *block = aligned_alloc(alignment, size);
   return *block == nullptr ? ENOMEM : 0;
@@ -35,9 +33,8 @@ namespace {
 /// The calls that the training loop makes in the middle of its second epoch.
 int64_t calls_in_warm_steps(nn::Sequential& model, const char* optimizer_name, const Shape& image) {
   const auto [pictures, labels] = bars(1000, 1, 28, 28);
-  data::DataLoader loader(
-      data::Dataset(pictures.reshape(image.inserted(0, -1)), labels, {.scale = 1.0 / 255}),
-      {.batch = 100, .shuffle = true});
+  data::DataLoader loader(data::Dataset(pictures.reshape(image.inserted(0, -1)), labels, {.scale = 1.0 / 255}),
+                          {.batch = 100, .shuffle = true});
   nn::Optimizer optimizer = nn::make_optimizer(optimizer_name, model.parameters());
   int64_t start = 0;
   int64_t made = -1;

@@ -47,9 +47,8 @@ TEST(Module, SequentialsNest) {
 
 TEST(Module, AnErrorNamesTheLayersPathAndTheCallersLine) {
   Sequential model{ReLU(), Mlp()};
-  EXPECT_THAT(
-      error_of([&] { model(ones({2, 5})); }),
-      testing::ContainsRegex(R"(in layer 1.fc1, Linear\(3, 4\): linear: .*\[2, 5\].*module_test.cpp:11)"));
+  EXPECT_THAT(error_of([&] { model(ones({2, 5})); }),
+              testing::ContainsRegex(R"(in layer 1.fc1, Linear\(3, 4\): linear: .*\[2, 5\].*module_test.cpp:11)"));
 }
 
 TEST(Module, ACloneIsDeepAndDrawsNoRandomNumbers) {
@@ -143,9 +142,8 @@ TEST(Module, LoadingNamesEveryFaultAndChangesNothing) {
   state.erase("fc1.bias");
   state["fc2.weight"] = zeros({4, 2});
   state["fc3.bias"] = zeros({1});
-  EXPECT_ERROR(
-      model.load_state_dict(state),
-      "fc1.bias is missing; fc2.weight has the shape [4, 2], not [2, 4]; fc3.bias is not in the model");
+  EXPECT_ERROR(model.load_state_dict(state),
+               "fc1.bias is missing; fc2.weight has the shape [4, 2], not [2, 4]; fc3.bias is not in the model");
   EXPECT_TRUE(identical(model.state_dict(), before));
   model.load_state_dict({{"fc2.bias", ones({2}, kFloat64)}}, false);
   EXPECT_TRUE(identical(model.fc2.bias, ones({2})));

@@ -10,8 +10,7 @@ namespace {
 /// A run with every kind of state: batch norm, dropout, moments, a schedule, shuffling and shifts.
 struct FullRun {
   explicit FullRun(std::uint64_t seed)
-      : model((manual_seed(seed),
-               Sequential{Flatten(), Linear(120, 8), BatchNorm1d(8), Dropout(0.3), Linear(8, 3)})) {}
+      : model((manual_seed(seed), Sequential{Flatten(), Linear(120, 8), BatchNorm1d(8), Dropout(0.3), Linear(8, 3)})) {}
 
   History go(TrainOptions options) {
     options.schedule = &schedule;
@@ -40,12 +39,10 @@ TEST(Resume, FromAnyStepEndsAsAnUnbrokenRunDoes) {
   const History expected = whole.go({.epochs = 4, .patience = 9});
   for (int64_t stop = 1; stop <= 16; ++stop) {
     const auto until_stop = [&](const Progress& progress) { return progress.step < stop; };
-    EXPECT_TRUE(FullRun(0)
-                    .go({.epochs = 4, .patience = 9, .on_step = until_stop, .checkpoint = folder / "state"})
-                    .interrupted);
+    EXPECT_TRUE(
+        FullRun(0).go({.epochs = 4, .patience = 9, .on_step = until_stop, .checkpoint = folder / "state"}).interrupted);
     FullRun resumed(99);
-    const History history =
-        resumed.go({.epochs = 4, .patience = 9, .checkpoint = folder / "state", .resume = true});
+    const History history = resumed.go({.epochs = 4, .patience = 9, .checkpoint = folder / "state", .resume = true});
     EXPECT_TRUE(identical(resumed.model.state_dict(), whole.model.state_dict())) << "after step " << stop;
     ASSERT_EQ(history.epochs.size(), 4);
     EXPECT_EQ(history.epochs[1].training.loss, expected.epochs[1].training.loss);
@@ -75,8 +72,7 @@ TEST(Resume, ACheckpointThatDoesNotFitChangesNothing) {
   EXPECT_ERROR(run.go({.checkpoint = folder / "state", .resume = true, .settings = {{"width", "9"}}}),
                "began with width 8");
   Linear other(2, 2);
-  EXPECT_ERROR(load_checkpoint({other, run.optimizer, &run.loader, &run.schedule}, folder / "state"),
-               "do not fit");
+  EXPECT_ERROR(load_checkpoint({other, run.optimizer, &run.loader, &run.schedule}, folder / "state"), "do not fit");
   EXPECT_ERROR(load_checkpoint({run.model, run.optimizer}, folder / "state"), "saved with a schedule");
   EXPECT_TRUE(identical(run.optimizer.state_dict(), FullRun(1).optimizer.state_dict()));
   EXPECT_TRUE(identical(run.model.state_dict(), FullRun(1).model.state_dict()));
@@ -145,8 +141,7 @@ TEST(Network, SaysWhatIsWrong) {
   EXPECT_ERROR(Network().add(3, "swish"), "choose from identity");
   EXPECT_ERROR(Network().add(3).fit(ones({2, 2}), tensor({0, 1})), "finish it with a cost");
   EXPECT_ERROR(Network().add(1).finish("cross_entropy"), "sigmoid_cross_entropy");
-  EXPECT_ERROR(Network().add(2, "sigmoid").finish("sigmoid_cross_entropy"),
-               "leave the last layer's sigmoid out");
+  EXPECT_ERROR(Network().add(2, "sigmoid").finish("sigmoid_cross_entropy"), "leave the last layer's sigmoid out");
   Network network(2);
   network.add(3).finish("cross_entropy");
   EXPECT_ERROR(network.fit(ones({2, 4}), tensor({0, 1})), "takes 2 inputs");
@@ -192,9 +187,7 @@ TEST(Models, AGraphNetworkLabelsTwoRingsFromOneNodeEach) {
   manual_seed(0);
   GraphNetwork model;
   const Tensor neighbours = tensor({1, 2, 3, 4, 5, 0, 7, 8, 9, 10, 11, 6});
-  const auto predict = [&] {
-    return model.forward(cat({arange(12), neighbours}), cat({neighbours, arange(12)}));
-  };
+  const auto predict = [&] { return model.forward(cat({arange(12), neighbours}), cat({neighbours, arange(12)})); };
   Adam optimizer(model.parameters(), {.lr = 0.02});
   for (int step = 0; step < 100; ++step) {
     optimizer.zero_grad();

@@ -14,9 +14,7 @@ namespace {
 constexpr int64_t kSteps = 20;
 
 struct Regime {
-  std::function<Optimizer(const Tensors&)> optimizer = [](const Tensors& all) {
-    return Adam(all, {.lr = 0.01});
-  };
+  std::function<Optimizer(const Tensors&)> optimizer = [](const Tensors& all) { return Adam(all, {.lr = 0.01}); };
   std::function<Schedule(Optimizer&)> schedule{};
   std::function<void(const Tensors&)> clip{};
   double tokens = 0;
@@ -95,9 +93,8 @@ TEST(Trajectory, Optimizers) {
 
 TEST(Trajectory, SchedulesAndClipping) {
   expect_for_mlp("step", {plain_sgd, [](Optimizer& of) { return StepLR(of, 6, 0.5); }});
-  expect_for_mlp("cosine", {plain_sgd, [](Optimizer& of) {
-                              return CosineAnnealingLR(of, kSteps, {.final_factor = 0.1});
-                            }});
+  expect_for_mlp("cosine",
+                 {plain_sgd, [](Optimizer& of) { return CosineAnnealingLR(of, kSteps, {.final_factor = 0.1}); }});
   expect_for_mlp("warm_up", {plain_sgd, [](Optimizer& of) { return LinearLR(of, 0.1, 8); }});
   expect_for_mlp("one_cycle", {.schedule = [](Optimizer& of) { return OneCycleLR(of, kSteps); }});
   expect_for_mlp("clip_norm", {plain_sgd, {}, [](const Tensors& all) { clip_grad_norm_(all, 0.5); }});
@@ -106,19 +103,18 @@ TEST(Trajectory, SchedulesAndClipping) {
 
 TEST(Trajectory, Activations) {
   Sequential model;
-  [&](auto... activation) {
-    ((model.append(Linear(4, 4)), model.append(std::move(activation))), ...);
-  }(Sigmoid(), Tanh(), Softplus(), SiLU(), GELU(), LeakyReLU(), ELU(), Softmax(1), LogSoftmax(0), Identity());
+  [&](auto... activation) { ((model.append(Linear(4, 4)), model.append(std::move(activation))), ...); }(
+      Sigmoid(), Tanh(), Softplus(), SiLU(), GELU(), LeakyReLU(), ELU(), Softmax(1), LogSoftmax(0), Identity());
   expect_pytorchs_losses("activations", model.clone(), {5, 4});
 }
 
 TEST(Trajectory, Convolutions) {
-  expect_pytorchs_losses("cnn",
-                         Sequential{Conv2d(1, 16, 5), MaxPool2d(2), BatchNorm2d(16), ReLU(),
-                                    Conv2d(16, 32, 5), MaxPool2d(2), BatchNorm2d(32), ReLU(), Flatten(),
-                                    Linear(64, 128), BatchNorm1d(128), ReLU(), Linear(128, 10)}
-                             .clone(),
-                         {6, 1, 20, 17});
+  expect_pytorchs_losses(
+      "cnn",
+      Sequential{Conv2d(1, 16, 5), MaxPool2d(2), BatchNorm2d(16), ReLU(), Conv2d(16, 32, 5), MaxPool2d(2),
+                 BatchNorm2d(32), ReLU(), Flatten(), Linear(64, 128), BatchNorm1d(128), ReLU(), Linear(128, 10)}
+          .clone(),
+      {6, 1, 20, 17});
   expect_pytorchs_losses(
       "conv1d",
       Sequential{Conv1d(4, 6, 3, {2, 1, 2, 2, false}), BatchNorm1d(6, {1e-3, 0.3, false}), MaxPool1d(2),
@@ -129,8 +125,7 @@ TEST(Trajectory, Convolutions) {
 
 TEST(Trajectory, RecurrentLayers) {
   expect_pytorchs_losses(
-      "lstm", Calling(LSTM(4, 9).clone(), [](LSTM& lstm, const Tensor& x) { return lstm(x).output; }),
-      {6, 3, 4});
+      "lstm", Calling(LSTM(4, 9).clone(), [](LSTM& lstm, const Tensor& x) { return lstm(x).output; }), {6, 3, 4});
   expect_pytorchs_losses("lstm_stack",
                          Calling(LSTM(4, 5, {.num_layers = 2, .batch_first = true, .bidirectional = true}),
                                  [](LSTM& lstm, const Tensor& x) {
@@ -138,10 +133,10 @@ TEST(Trajectory, RecurrentLayers) {
                                    return output + mean(state.h * state.c);
                                  }),
                          {3, 6, 4});
-  expect_pytorchs_losses("gru",
-                         Calling(GRU(4, 9, {.num_layers = 2}),
-                                 [](GRU& gru, const Tensor& x) { return gru(x, gru(x).state).output; }),
-                         {6, 3, 4});
+  expect_pytorchs_losses(
+      "gru",
+      Calling(GRU(4, 9, {.num_layers = 2}), [](GRU& gru, const Tensor& x) { return gru(x, gru(x).state).output; }),
+      {6, 3, 4});
   expect_pytorchs_losses("gru_unbatched",
                          Calling(GRU(4, 5, {.bias = false, .bidirectional = true}),
                                  [](GRU& gru, const Tensor& x) { return gru(x).output; }),
@@ -150,14 +145,14 @@ TEST(Trajectory, RecurrentLayers) {
 
 TEST(Trajectory, Attention) {
   expect_pytorchs_losses("embedding", Embedding(5, 4, {.padding_idx = 2}), {3, 6}, {.tokens = 5});
-  expect_pytorchs_losses("attention",
-                         Calling(MultiheadAttention(6, 2),
-                                 [](MultiheadAttention& layer, const Tensor& x) {
-                                   return layer(x, x[Slice(1)], x[Slice(0, 4)] * 2,
-                                                {arange(4) > arange(3).unsqueeze(1),
-                                                 sin(arange(120, kFloat64)).reshape({6, 5, 4})});
-                                 }),
-                         {5, 3, 6});
+  expect_pytorchs_losses(
+      "attention",
+      Calling(MultiheadAttention(6, 2),
+              [](MultiheadAttention& layer, const Tensor& x) {
+                return layer(x, x[Slice(1)], x[Slice(0, 4)] * 2,
+                             {arange(4) > arange(3).unsqueeze(1), sin(arange(120, kFloat64)).reshape({6, 5, 4})});
+              }),
+      {5, 3, 6});
   expect_pytorchs_losses("transformer", Transformer(7, 20, 12, 2, 2).clone(), {3, 20}, {.tokens = 7});
 }
 

@@ -13,8 +13,7 @@ namespace backtape {
 testing::AssertionResult matches(const Tensor& found, const Tensor& expected, double tolerance) {
   if (!found.defined()) return testing::AssertionFailure() << "the tensor is undefined";
   if (found.shape() != expected.shape()) {
-    return testing::AssertionFailure()
-           << fmt::format("the shape is {}, not {}", found.shape(), expected.shape());
+    return testing::AssertionFailure() << fmt::format("the shape is {}, not {}", found.shape(), expected.shape());
   }
   const std::vector<double> ours = found.to_vector<double>();
   const std::vector<double> theirs = expected.to_vector<double>();
@@ -22,8 +21,8 @@ testing::AssertionResult matches(const Tensor& found, const Tensor& expected, do
   for (const double* b = theirs.data(); b != theirs.data() + theirs.size(); ++a, ++b) {
     if (*a == *b || (std::isnan(*a) && std::isnan(*b))) continue;
     if (std::isfinite(*b) && std::abs(*a - *b) <= tolerance * std::max(1.0, std::abs(*b))) continue;
-    return testing::AssertionFailure()
-           << fmt::format("element {} of {} is {}, not {}", a - ours.data(), found.shape(), *a, *b);
+    return testing::AssertionFailure() << fmt::format("element {} of {} is {}, not {}", a - ours.data(), found.shape(),
+                                                      *a, *b);
   }
   return testing::AssertionSuccess();
 }
@@ -31,8 +30,7 @@ testing::AssertionResult matches(const Tensor& found, const Tensor& expected, do
 testing::AssertionResult identical(const Tensor& found, const Tensor& expected) {
   if (auto same = matches(found, expected, 0); !same) return same;
   if (found.dtype() != expected.dtype()) {
-    return testing::AssertionFailure()
-           << fmt::format("the type is {}, not {}", found.dtype(), expected.dtype());
+    return testing::AssertionFailure() << fmt::format("the type is {}, not {}", found.dtype(), expected.dtype());
   }
   return testing::AssertionResult(data::bytes_of(found.contiguous()) == data::bytes_of(expected.contiguous()))
          << "the bits differ";

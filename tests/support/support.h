@@ -26,9 +26,7 @@ std::string error_of(const std::function<void()>& work);
 #define EXPECT_MATCH(...) EXPECT_TRUE(matches(__VA_ARGS__))
 #define EXPECT_ERROR(expression, text) EXPECT_THAT(error_of([&] { (void)(expression); }), HasSubstr(text))
 
-inline Tensor leaf(const Literal& values, DType type = kFloat32) {
-  return tensor(values, type).requires_grad_();
-}
+inline Tensor leaf(const Literal& values, DType type = kFloat32) { return tensor(values, type).requires_grad_(); }
 
 /// Sets the thread count until the end of the scope.
 class Threads {

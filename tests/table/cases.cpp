@@ -34,6 +34,14 @@ std::vector<Draw> draws_for(const Row& row, Sizes sizes) {
   return draws;
 }
 
+Sizes for_benchmark(const Row& row, Sizes sizes) {
+  const auto elements = [&](int64_t side) { return draws_for(row, {side, side, side})[0].shape.numel(); };
+  if (elements(10) <= 200 || sizes.r < 10) return sizes;
+  int64_t side = 4;
+  while (elements(side) < sizes.r * sizes.c) ++side;
+  return {side, side, side};
+}
+
 Tensors make_inputs(const std::vector<Draw>& draws, DType type) {
   Tensors inputs;
   for (const Draw& draw : draws) inputs.push_back(draw.make(inputs.size() + 1, type));

@@ -10,14 +10,13 @@ Tensor after(Tensor x, const auto& change) {
 
 }  // namespace
 
-#define ROW(name, inputs, torch, ...)                                                               \
-  Row {                                                                                             \
-    name, inputs, torch, [](const Tensors& in) -> Tensor {                                          \
-      const auto input = [&](size_t i) -> const Tensor& { return in[std::min(i, in.size() - 1)]; }; \
-      [[maybe_unused]] const Tensor &x = input(0), &y = input(1), &z = input(2), &w = input(3),     \
-                                    &v = input(4);                                                  \
-      return __VA_ARGS__;                                                                           \
-    }                                                                                               \
+#define ROW(name, inputs, torch, ...)                                                                          \
+  Row {                                                                                                        \
+    name, inputs, torch, [](const Tensors& in) -> Tensor {                                                     \
+      const auto input = [&](size_t i) -> const Tensor& { return in[std::min(i, in.size() - 1)]; };            \
+      [[maybe_unused]] const Tensor &x = input(0), &y = input(1), &z = input(2), &w = input(3), &v = input(4); \
+      return __VA_ARGS__;                                                                                      \
+    }                                                                                                          \
   }
 
 const std::vector<Row>& rows() {

@@ -34,6 +34,9 @@ struct Sizes {
   int64_t k;
 };
 
+/// Sizes that give the first input about r × c elements, even if it has three long axes.
+Sizes for_benchmark(const Row& row, Sizes sizes);
+
 std::vector<Draw> draws_for(const Row& row, Sizes sizes);
 Tensors make_inputs(const std::vector<Draw>& draws, DType type);
 

@@ -18,8 +18,7 @@ nn::StateDict train_own_model(std::uint64_t seed) {
   data::DataLoader loader(data::Dataset(pictures.flatten(1), labels, {.scale = 1.0 / 255}),
                           {.batch = 150, .shuffle = true});
   nn::train(model, optimizer, loader,
-            [&](const data::Batch& batch) { return nn::cross_entropy(model(batch.x), batch.y); },
-            {.epochs = 2});
+            [&](const data::Batch& batch) { return nn::cross_entropy(model(batch.x), batch.y); }, {.epochs = 2});
   return model.state_dict();
 }
 
@@ -34,8 +33,7 @@ TEST(Threads, TheirNumberChangesNoBitOfATrainedModel) {
 
 TEST(Threads, EachTrainsItsOwnModel) {
   std::vector<std::future<nn::StateDict>> results;
-  for (int seed = 0; seed < 3; ++seed)
-    results.push_back(std::async(std::launch::async, train_own_model, seed));
+  for (int seed = 0; seed < 3; ++seed) results.push_back(std::async(std::launch::async, train_own_model, seed));
   for (int seed = 0; seed < 3; ++seed) EXPECT_TRUE(identical(results[seed].get(), train_own_model(seed)));
 }
 
@@ -53,8 +51,7 @@ TEST(Threads, AllPredictWithOneModelEvenWhileRecording) {
 
 TEST(Threads, OneTrainsAndPublishesSnapshotsWhileFourPredict) {
   manual_seed(0);
-  nn::Sequential model{nn::Linear(120, 30), nn::BatchNorm1d(30), nn::ReLU(), nn::Dropout(0.1),
-                       nn::Linear(30, 3)};
+  nn::Sequential model{nn::Linear(120, 30), nn::BatchNorm1d(30), nn::ReLU(), nn::Dropout(0.1), nn::Linear(30, 3)};
   const data::Batch all = bars(64, 1);
   const Tensor x = all.x.flatten(1) / 255;
   std::mutex mutex;
@@ -115,9 +112,8 @@ TEST(Threads, GradModeIsPerThread) {
 
 TEST(Threads, AnExceptionInAWorkerReachesTheCaller) {
   const Threads three(3);
-  EXPECT_ERROR(
-      kernels::parallel_for(3, 1 << 30, [](int64_t begin, int64_t) { require(begin == 0, "planted"); }),
-      "planted");
+  EXPECT_ERROR(kernels::parallel_for(3, 1 << 30, [](int64_t begin, int64_t) { require(begin == 0, "planted"); }),
+               "planted");
   EXPECT_EQ(sum(ones({1000000})).item(), 1e6);
   EXPECT_ERROR(set_num_threads(0), "set_num_threads");
 }

@@ -28,8 +28,7 @@ HWY_INLINE void copy_row(int64_t count, T* to, int64_t to_stride, const T* from,
     for (int64_t i = 0; i < count; ++i) to[i * to_stride] = from[i * from_stride];
   } else if constexpr (std::floating_point<T>) {
     using P = Pack<T>;
-    if (count < P::kLanes)
-      return (from_stride == 0 ? P::splat(*from) : P::load(from, count)).store(to, count);
+    if (count < P::kLanes) return (from_stride == 0 ? P::splat(*from) : P::load(from, count)).store(to, count);
     // The last vector overlaps the one before it, which is cheaper than a masked store.
     const auto copy_with = [&](auto read) {
       for (int64_t i = 0; i + P::kLanes < count; i += P::kLanes) read(i).store(to + i);

@@ -106,8 +106,7 @@ template <class From, class To>
 void add_cast(Kernels& kernels) {
   kernels.cast_to[dtype_of<To>] = elementwise<To, From>([](double, auto x) {
     if constexpr (std::floating_point<From> && std::integral<To> && !std::same_as<To, bool>) {
-      return x > -0x1p63 && x < 0x1p63 ? static_cast<int64_t>(x)
-                                       : INT64_MIN;  // C++ leaves the rest undefined
+      return x > -0x1p63 && x < 0x1p63 ? static_cast<int64_t>(x) : INT64_MIN;  // C++ leaves the rest undefined
     } else {
       return x;
     }
@@ -135,9 +134,8 @@ void add_for(Table& table) {
   binary[Binary::Maximum] = arithmetic<T>([](auto, auto a, auto b) { return maximum(a, b); });
   if constexpr (std::floating_point<T>) {
     binary[Binary::Div] = arithmetic<T>([](auto, auto a, auto b) { return a / b; });
-    binary[Binary::Pow] = kIsSingle<T>
-                              ? power_of_floats
-                              : elementwise<T, T, T>([](double, double a, double b) { return ::pow(a, b); });
+    binary[Binary::Pow] =
+        kIsSingle<T> ? power_of_floats : elementwise<T, T, T>([](double, double a, double b) { return ::pow(a, b); });
   } else {
     binary[Binary::Pow] = arithmetic<T>([](double, int64_t a, int64_t b) { return power(a, b); });
   }
@@ -145,8 +143,7 @@ void add_for(Table& table) {
   binary[Binary::Ne] = elementwise<bool, T, T>([](double, auto a, auto b) { return a != b; });
   binary[Binary::Lt] = elementwise<bool, T, T>([](double, auto a, auto b) { return a < b; });
   binary[Binary::Le] = elementwise<bool, T, T>([](double, auto a, auto b) { return a <= b; });
-  kernels.where =
-      elementwise<T, bool, T, T>([](double, uint8_t pick, auto a, auto b) { return pick != 0 ? a : b; });
+  kernels.where = elementwise<T, bool, T, T>([](double, uint8_t pick, auto a, auto b) { return pick != 0 ? a : b; });
 
   add_cast<T, bool>(kernels);
   add_cast<T, uint8_t>(kernels);

@@ -22,8 +22,7 @@ HWY_INLINE void with_row_statistics(const Normalization& n, const Body& body) {
     P inverses[kBand];
     for (int64_t r = 0; r < height; ++r) {
       means[r] =
-          row_sum<T>(n.columns, [&](int64_t i, int64_t lanes) { return at<T>(n.x, start(r) + i, lanes); }) /
-          count;
+          row_sum<T>(n.columns, [&](int64_t i, int64_t lanes) { return at<T>(n.x, start(r) + i, lanes); }) / count;
     }
     for (int64_t r = 0; r < height; ++r) {
       const P squares = row_sum<T>(n.columns, [&](int64_t i, int64_t lanes) {
@@ -43,8 +42,7 @@ template <class T>
   with_row_statistics<T>(n, [&](int64_t row, P mean, P inverse) {
     for_each_pack<T>(n.columns, [&](int64_t i, int64_t lanes) {
       const P unit = (at<T>(n.x, row + i, lanes) - mean) * inverse;
-      mul_add(unit, at<T>(n.scale, i, lanes), at<T>(n.shift, i, lanes))
-          .store(static_cast<T*>(n.out) + row + i, lanes);
+      mul_add(unit, at<T>(n.scale, i, lanes), at<T>(n.shift, i, lanes)).store(static_cast<T*>(n.out) + row + i, lanes);
     });
   });
 }
@@ -59,9 +57,7 @@ template <class T>
   const P share = 1 / static_cast<double>(n.columns);
   with_row_statistics<T>(n, [&](int64_t row, P mean, P inverse) {
     const auto unit = [&](int64_t i, int64_t lanes) { return (at<T>(n.x, row + i, lanes) - mean) * inverse; };
-    const auto h = [&](int64_t i, int64_t lanes) {
-      return at<T>(n.grad, row + i, lanes) * at<T>(n.scale, i, lanes);
-    };
+    const auto h = [&](int64_t i, int64_t lanes) { return at<T>(n.grad, row + i, lanes) * at<T>(n.scale, i, lanes); };
     const P mean_h = row_sum<T>(n.columns, h) * share;
     const P mean_hu =
         row_sum<T>(n.columns, [&](int64_t i, int64_t lanes) { return h(i, lanes) * unit(i, lanes); }) * share;
@@ -104,8 +100,7 @@ template <class T>
     for_each_pack<T>(n.columns, [&](int64_t i, int64_t lanes) {
       Pack<T> value = mul_add(at<T>(n.x, row + i, lanes) - at<T>(n.mean, i, lanes), at<T>(n.scale, i, lanes),
                               at<T>(n.shift, i, lanes));
-      if (n.grad != nullptr)
-        value = mul_add(at<T>(n.grad, row + i, lanes), at<T>(n.grad_scale, i, lanes), value);
+      if (n.grad != nullptr) value = mul_add(at<T>(n.grad, row + i, lanes), at<T>(n.grad_scale, i, lanes), value);
       value.store(static_cast<T*>(n.out) + row + i, lanes);
     });
   }

@@ -92,9 +92,7 @@ struct Mask {
   friend HWY_INLINE Mask operator&(Mask a, Mask b) { return {hn::And(a.raw, b.raw)}; }
   friend HWY_INLINE Mask operator|(Mask a, Mask b) { return {hn::Or(a.raw, b.raw)}; }
   friend HWY_INLINE Mask operator!(Mask a) { return {hn::Not(a.raw)}; }
-  friend HWY_INLINE Pack<T> where(Mask mask, Pack<T> a, Pack<T> b) {
-    return hn::IfThenElse(mask.raw, a.raw, b.raw);
-  }
+  friend HWY_INLINE Pack<T> where(Mask mask, Pack<T> a, Pack<T> b) { return hn::IfThenElse(mask.raw, a.raw, b.raw); }
 };
 
 /// Stops the compiler from loading a value again for each use, which would double a tile's loads.

@@ -27,8 +27,7 @@ class Multiplier {
     if (!packs_all_ && p_.n % kLanes == 0) return run_blocks(p_.n, nullptr);
     const int64_t panel_bytes = larger(block_depth_, 16) * panel_width_ * int64_t{sizeof(T)};
     const int64_t panels = steps(p_.n, panel_width_);
-    const int64_t block_panels =
-        packs_all_ ? steps(panels, steps(panels * panel_bytes, kPackedBytes)) : panels;
+    const int64_t block_panels = packs_all_ ? steps(panels, steps(panels * panel_bytes, kPackedBytes)) : panels;
     const Scratch packed((packs_all_ ? block_panels : 1) * panel_bytes);
     run_blocks(block_panels * panel_width_, static_cast<T*>(packed.data()));
   }
@@ -77,8 +76,7 @@ class Multiplier {
       if (!is_packed(width)) continue;
       T* const panel = packs_all_ ? packed + j * depths.size : packed;
       if (width % kLanes != 0) {
-        for (int64_t k = 0; k < depths.size; ++k)
-          Pack<T>(0).store(panel + k * panel_width_ + width / kLanes * kLanes);
+        for (int64_t k = 0; k < depths.size; ++k) Pack<T>(0).store(panel + k * panel_width_ + width / kLanes * kLanes);
       }
       copy_block<T>(depths.size, width, {panel, panel_width_},
                     {b_at(depths.begin, columns.begin + j), p_.b.row_stride, p_.b.column_stride});
@@ -86,8 +84,7 @@ class Multiplier {
   }
 
   bool b_is_finite(Span columns, Span depths, const T* packed) const {
-    if (!packs_all_)
-      return is_finite(b_at(depths.begin, columns.begin), depths.size, columns.size, p_.b.row_stride);
+    if (!packs_all_) return is_finite(b_at(depths.begin, columns.begin), depths.size, columns.size, p_.b.row_stride);
     const int64_t whole = columns.size / panel_width_ * panel_width_;
     return is_finite(packed, 1, whole * depths.size, 0) &&
            is_finite(packed + whole * depths.size, depths.size, columns.size - whole, panel_width_);
@@ -117,16 +114,14 @@ class Multiplier {
                       {a + row * p_.a.row_stride, p_.a.column_stride, p_.a.row_stride});
       }
       for (int64_t r = 0; r < rows; ++r) {
-        tile.a[r] =
-            packs_a ? packed_a + r : a + (indexed ? p_.row_offsets[row + r] : (row + r) * p_.a.row_stride);
+        tile.a[r] = packs_a ? packed_a + r : a + (indexed ? p_.row_offsets[row + r] : (row + r) * p_.a.row_stride);
       }
       tile.terms = skips ? finder.find(row, rows) : depths.size;
       if (tile.terms == 0 && depths.begin > 0) continue;
       for (int64_t j = 0; j < columns.size; j += panel_width_) {
         tile.columns = smaller(panel_width_, columns.size - j);
         const bool from_packed = is_packed(tile.columns);
-        tile.b =
-            from_packed ? packed + (packs_all_ ? j * depths.size : 0) : b_at(depths.begin, columns.begin + j);
+        tile.b = from_packed ? packed + (packs_all_ ? j * depths.size : 0) : b_at(depths.begin, columns.begin + j);
         tile.b_step = from_packed ? panel_width_ : p_.b.row_stride;
         aim(tile, row, columns.begin + j, depths.begin == 0 && !p_.accumulates);
         tiles[steps(tile.columns, kLanes) - 1][rows - 1](tile);

@@ -23,13 +23,11 @@ HWY_INLINE T reduce_row(const T* row, int64_t count) {
   P totals[4] = {neutral, neutral, neutral, neutral};
   int64_t start = 0;
   for (; start + 4 * P::kLanes <= count; start += 4 * P::kLanes) {
-    for (int i = 0; i < 4; ++i)
-      totals[i] = combine<kReduction>(totals[i], P::load(row + start + i * P::kLanes));
+    for (int i = 0; i < 4; ++i) totals[i] = combine<kReduction>(totals[i], P::load(row + start + i * P::kLanes));
   }
   P total = neutral;
   if (start > 0) {
-    total = combine<kReduction>(combine<kReduction>(totals[0], totals[1]),
-                                combine<kReduction>(totals[2], totals[3]));
+    total = combine<kReduction>(combine<kReduction>(totals[0], totals[1]), combine<kReduction>(totals[2], totals[3]));
   }
   for_each_pack<T>(count - start, [&](int64_t i, int64_t lanes) {
     total = combine<kReduction>(total, where(P::first(lanes), P::load(row + start + i, lanes), neutral));

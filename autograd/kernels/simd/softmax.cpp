@@ -55,14 +55,12 @@ HWY_INLINE Band<T> exponentiate(int64_t rows, int64_t columns, const T* in, T* o
   Band<T> band;
   for (int64_t r = 0; r < rows; ++r) {
     P peak = P::load(in + (r + 1) * columns - P::kLanes);
-    for (int64_t i = 0; i + P::kLanes < columns; i += P::kLanes)
-      peak = quick_max(peak, P::load(in + r * columns + i));
+    for (int64_t i = 0; i + P::kLanes < columns; i += P::kLanes) peak = quick_max(peak, P::load(in + r * columns + i));
     band.peaks[r] = peak.lane_max().first_lane();
   }
   for (int64_t r = 0; r < rows; ++r) {
     band.sums[r] = row_sum<T>(columns, [&](int64_t i, int64_t lanes) {
-                     const P value =
-                         exp_of_negative(P::load(in + r * columns + i, lanes) - P::splat(band.peaks[r]));
+                     const P value = exp_of_negative(P::load(in + r * columns + i, lanes) - P::splat(band.peaks[r]));
                      if (out != nullptr) value.store(out + r * columns + i, lanes);
                      return value;
                    }).first_lane();
@@ -77,8 +75,7 @@ HWY_INLINE Band<T> exponentiate(int64_t rows, int64_t columns, const T* in, T* o
 }
 
 template <class T>
-[[gnu::flatten]] void softmax_rows(int64_t rows, int64_t columns, const void* source, void* result,
-                                   bool logarithm) {
+[[gnu::flatten]] void softmax_rows(int64_t rows, int64_t columns, const void* source, void* result, bool logarithm) {
   using P = Pack<T>;
   const int64_t step = columns <= 1024 ? P::kLanes : 1;
   for (int64_t first = 0; first < rows; first += step) {
@@ -90,8 +87,7 @@ template <class T>
     log(P::load(band.sums)).store(band.sums);
     for (int64_t r = 0; r < height; ++r) {
       for_each_pack<T>(columns, [&](int64_t i, int64_t lanes) {
-        const P value =
-            P::load(in + r * columns + i, lanes) - P::splat(band.peaks[r]) - P::splat(band.sums[r]);
+        const P value = P::load(in + r * columns + i, lanes) - P::splat(band.peaks[r]) - P::splat(band.sums[r]);
         value.store(out + r * columns + i, lanes);
       });
     }
@@ -135,11 +131,10 @@ template <class T>
 void add_for(Kernels& kernels) {
   kernels.softmax = softmax_rows<T>;
   kernels.softmax_surprise = surprise_rows<T>;
-  kernels.softmax_gradient = [](int64_t rows, int64_t columns, const void* grad, const void* result,
-                                void* out, bool log) {
+  kernels.softmax_gradient = [](int64_t rows, int64_t columns, const void* grad, const void* result, void* out,
+                                bool log) {
     (log ? gradient_rows<T, true> : gradient_rows<T, false>)(rows, columns, static_cast<const T*>(grad),
-                                                             static_cast<const T*>(result),
-                                                             static_cast<T*>(out));
+                                                             static_cast<const T*>(result), static_cast<T*>(out));
   };
 }
 

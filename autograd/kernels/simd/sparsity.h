@@ -13,8 +13,7 @@ inline constexpr int kSparseRows = 3;
 /// Judges from a small sample whether skipping repays its lists.
 template <class T>
 bool is_sparse(const Product& p) {
-  if (p.row_offsets != nullptr || p.m < 12 || p.k < 48 || p.n < 2 * Pack<T>::kLanes || p.m * p.k < 8192)
-    return false;
+  if (p.row_offsets != nullptr || p.m < 12 || p.k < 48 || p.n < 2 * Pack<T>::kLanes || p.m * p.k < 8192) return false;
   if (p.a.column_stride != 1 && p.a.row_stride != 1) return false;
   constexpr int64_t kSamples = 32;
   int64_t empty = 0;
@@ -60,66 +59,68 @@ template <class T, int64_t kMaxDepth>
 class TermFinder {
  public:
   /// A strip must not cross a multiple of this many rows.
-  static constexpr int64_t kBand = 32;
+  static constexpr int64_t kBand = 48;
 
   TermFinder(const T* a, int64_t rows, int64_t depth, const Block& strides)
-      : a_(a),
-        rows_(rows),
-        depth_(depth),
-        row_stride_(strides.row_stride),
-        column_stride_(strides.column_stride) {}
+      : a_(a), rows_(rows), depth_(depth), row_stride_(strides.row_stride), column_stride_(strides.column_stride) {}
 
   const uint8_t* listed() const { return listed_; }
 
   /// Returns the length of the list. Strips must come in order.
   int64_t find(int64_t row, int64_t height) {
+    uint8_t* end = listed_;
     if (column_stride_ == 1) {
       const T* starts[kSparseRows];
       for (int r = 0; r < kSparseRows; ++r) starts[r] = a_ + (row + smaller(r, height - 1)) * row_stride_;
-      return list([&](int64_t k, int64_t lanes) {
-        auto bits = P::load(starts[0] + k, lanes).raw;
-        for (int r = 1; r < kSparseRows; ++r) bits = hn::Or(bits, P::load(starts[r] + k, lanes).raw);
-        return hn::BitCast(Tag(), bits);
+      for_each_pack<T>(depth_, [&](int64_t k, int64_t lanes) {
+        P bits = P::load(starts[0] + k, lanes);
+        for (int r = 1; r < kSparseRows; ++r) bits = hn::Or(bits.raw, P::load(starts[r] + k, lanes).raw);
+        end = append<P::kLanes>(end, k, (bits == 0).bits() ^ ((1U << P::kLanes) - 1));
       });
+      return end - listed_;
     }
     if (row % kBand == 0) mark_band(row);
-    const auto strip = hn::Set(Tag(), static_cast<Index>(((int64_t{1} << height) - 1) << (row % kBand)));
-    return list([&](int64_t k, int64_t /*lanes*/) { return hn::And(hn::LoadU(Tag(), marks_ + k), strip); });
+    for (int64_t word = 0, words = steps(depth_, kWordBits); word < words; ++word) {
+      Word used = 0;
+      for (int64_t r = 0; r < height; ++r) used |= marks_[word][row % kBand + r];
+      end = append<kWordBits>(end, word * kWordBits, used);
+    }
+    return end - listed_;
   }
 
  private:
   using P = Pack<T>;
-  using Index = hwy::MakeSigned<T>;
-  using Tag = hn::ScalableTag<Index>;
+  using Word = hwy::MakeUnsigned<T>;
+  static constexpr int64_t kWordBits = 8 * sizeof(Word);
+  static_assert(kMaxDepth <= 256, "depths are listed as bytes");
 
-  HWY_INLINE int64_t list(const auto& bits_at) {
-    static_assert(kMaxDepth <= 256, "depths are listed as bytes");
-    uint8_t* end = listed_;
-    for_each_pack<T>(depth_, [&](int64_t k, int64_t lanes) {
-      const Mask<T> zero{hn::RebindMask(typename P::Tag(), hn::Eq(bits_at(k, lanes), hn::Zero(Tag())))};
-      const uint64_t used = zero.bits() ^ ((uint64_t{1} << P::kLanes) - 1);
-      for (int first = 0; first < P::kLanes; first += 8) {
-        const uint64_t depths = kSetBits.places[used >> first & 255] + (k + first) * 0x0101010101010101U;
-        __builtin_memcpy(end, &depths, sizeof depths);
-        end += __builtin_popcountll(used >> first & 255);
-      }
-    });
-    return end - listed_;
+  /// Lists the depths from `first` on whose bits are set.
+  template <int kBits>
+  static HWY_INLINE uint8_t* append(uint8_t* end, int64_t first, uint64_t bits) {
+    for (int at = 0; at < kBits; at += 8) {
+      const uint64_t depths = kSetBits.places[bits >> at & 255] + (first + at) * 0x0101010101010101U;
+      __builtin_memcpy(end, &depths, sizeof depths);
+      end += __builtin_popcountll(bits >> at & 255);
+    }
+    return end;
   }
 
-  /// For a transposed `a`: one word for each depth, with a bit for each row of the band that is not zero.
+  /// For a transposed `a`, whose rows are the lanes: words with a bit for each depth that is not zero.
   void mark_band(int64_t first_row) {
-    const auto mark = [&, a = a_ + first_row, depth = depth_, step = column_stride_](int64_t height) {
-      for (int64_t k = 0; k < depth; ++k) {
-        uint64_t word = 0;
-        for_each_pack<T>(height, [&](int64_t i, int64_t lanes) {
-          word |= (P::load(a + k * step + i, lanes) == 0).bits() << i;
-        });
-        marks_[k] = static_cast<Index>(~word);
-      }
-    };
-    rows_ - first_row >= kBand ? mark(kBand) : mark(rows_ - first_row);
-    hn::StoreU(hn::Zero(Tag()), Tag(), marks_ + depth_);
+    const hn::ScalableTag<Word> tag;
+    for (int64_t first = 0; first < depth_; first += kWordBits) {
+      const T* const a = a_ + first_row + first * column_stride_;
+      const int64_t last = smaller(kWordBits, depth_ - first) - 1;
+      for_each_pack<T>(smaller(kBand, rows_ - first_row), [&, step = column_stride_](int64_t i, int64_t lanes) {
+        auto zeros = hn::Not(hn::Zero(tag));
+#pragma GCC unroll 4
+        for (int64_t k = last; k >= 0; --k) {  // a true lane is −1
+          zeros = hn::Sub(hn::Add(zeros, zeros),
+                          hn::VecFromMask(tag, hn::RebindMask(tag, (P::load(a + k * step + i, lanes) == 0).raw)));
+        }
+        hn::StoreU(hn::Not(zeros), tag, marks_[first / kWordBits] + i);
+      });
+    }
   }
 
   const T* a_;
@@ -128,7 +129,7 @@ class TermFinder {
   int64_t row_stride_;
   int64_t column_stride_;
   uint8_t listed_[kMaxDepth + 16];
-  Index marks_[kMaxDepth + P::kLanes];
+  Word marks_[kMaxDepth / kWordBits][kBand];
 };
 
 }  // namespace backtape::kernels::BACKTAPE_ISA

@@ -26,8 +26,7 @@ void weigh_runs(const Runs& runs, const void* factors, void* out) {
   };
   int64_t done = 0;
   for (; done + 4 * P::kLanes <= width; done += 4 * P::kLanes) weigh.template operator()<4>(done, P::kLanes);
-  for_each_pack<T>(width - done,
-                   [&](int64_t c, int64_t lanes) { weigh.template operator()<1>(done + c, lanes); });
+  for_each_pack<T>(width - done, [&](int64_t c, int64_t lanes) { weigh.template operator()<1>(done + c, lanes); });
 }
 
 template <class T>
@@ -69,8 +68,7 @@ HWY_INLINE void for_each_window(const Window w, const Body& body) {
           for (int64_t i = down.begin; i < down.end; ++i) {
             const int64_t row = (down.start + i * w.dilation[0]) * w.image[1] + across.start;
             for (int64_t j = across.begin; j < across.end; ++j) {
-              visit((row + j * w.dilation[1]) * w.channels + c,
-                    Pack<T>::splat(static_cast<T>(i * w.kernel[1] + j)));
+              visit((row + j * w.dilation[1]) * w.channels + c, Pack<T>::splat(static_cast<T>(i * w.kernel[1] + j)));
             }
           }
         });
@@ -97,8 +95,7 @@ template <class T>
 }
 
 template <class T>
-[[gnu::flatten]] void max_pool_gradient(const Window& window, const void* grad, const void* taps,
-                                        void* image) {
+[[gnu::flatten]] void max_pool_gradient(const Window& window, const void* grad, const void* taps, void* image) {
   using P = Pack<T>;
   T* const out = static_cast<T*>(image);
   __builtin_memset(out, 0, window.image[0] * window.image[1] * window.channels * sizeof(T));
