@@ -11,6 +11,7 @@
 #include <backtape/autograd/ops/inplace.h>
 #include <backtape/autograd/ops/joining.h>
 #include <backtape/autograd/ops/logic.h>
+#include <backtape/autograd/ops/lstm.h>
 #include <backtape/autograd/ops/matmul.h>
 #include <backtape/autograd/ops/normalization.h>
 #include <backtape/autograd/ops/pooling.h>

@@ -9,6 +9,8 @@ if(PROJECT_IS_TOP_LEVEL)
   add_compile_options(-Wall -Wextra -Wpedantic)
   if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
     add_compile_options(-Wno-restrict)  # GCC 12 warns falsely inside std::string
+  elseif(CMAKE_CXX_COMPILER_ID MATCHES Clang)
+    add_compile_options(-Wno-deprecated-declarations)  # and Clang inside libstdc++ 12's stable_sort
   endif()
 endif()
 set(CMAKE_CXX_EXTENSIONS OFF)

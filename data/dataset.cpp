@@ -1,10 +1,9 @@
 #include <backtape/autograd/kernels/parallel.h>
-#include <backtape/autograd/kernels/product.h>
+#include <backtape/autograd/kernels/table.h>
 #include <backtape/autograd/ops.h>
 #include <backtape/data/dataset.h>
 
 #include <algorithm>
-#include <bit>
 #include <cmath>
 
 namespace backtape::data {
@@ -15,32 +14,19 @@ Tensor scaled_rows(const Tensor& x, const Tensor& rows, DType type, double scale
   const Tensor picks = detail::checked_indices(rows, x.size(0), "row");
   Tensor result = detail::allocate(x.shape().with(0, picks.numel()), type);
   const int64_t width = x.numel() / x.size(0);
-  const int64_t size = element_size(x.dtype());
+  const int64_t row_bytes = width * element_size(x.dtype());
   const kernels::MapKernel convert = kernels::of(x.dtype()).scale_to[type];
-  const int64_t count = picks.numel();
-  // Threads split the batch as a first layer's product will, so that each later reads what it wrote.
-  const int64_t parts = x.dim() == 2 && kernels::is_long_sum(count, width)
-                            ? std::bit_floor<size_t>(width / kernels::kShortestStretch)
-                            : 1;
-  const auto gather = [=, source = detail::data(x), index = detail::data<int64_t>(picks), to = detail::data(result)](
-                          int64_t part, int64_t begin, int64_t end) {
-    const int64_t first = width * part / parts;
-    const int64_t length = width * (part + 1) / parts - first;
-    const auto piece = [&](int64_t i) { return source + (index[i] * width + first) * size; };
+  const auto row = [&](int64_t i) { return detail::data(x) + detail::data<int64_t>(picks)[i] * row_bytes; };
+  kernels::parallel_for(picks.numel(), picks.numel() * (100 + width / 4), [&](int64_t begin, int64_t end) {
     // Shuffled rows come from main memory, so each is asked for well before its turn.
-    constexpr int64_t kRowsAhead = 6;
+    constexpr int64_t kRowsAhead = 4;
     for (int64_t i = begin - kRowsAhead; i < end; ++i) {
-      for (int64_t at = 0; i + kRowsAhead < end && at < std::min<int64_t>(length * size + 63, 1024); at += 64) {
-        __builtin_prefetch(piece(i + kRowsAhead) + std::min(at, length * size));
+      for (int64_t at = 0; i + kRowsAhead < end && at < std::min<int64_t>(row_bytes + 63, 1024); at += 64) {
+        __builtin_prefetch(row(i + kRowsAhead) + std::min(at, row_bytes));
       }
       if (i < begin) continue;
-      const void* const from = piece(i);
-      convert(length, to + (i * width + first) * element_size(type), &from, scale);
-    }
-  };
-  kernels::parallel_for(parts * count, count * (100 + width / 4), [count, gather](int64_t begin, int64_t end) {
-    for (int64_t part = begin / count; part * count < end; ++part) {
-      gather(part, std::max<int64_t>(begin - part * count, 0), std::min(end - part * count, count));
+      const void* const from = row(i);
+      convert(width, detail::data(result) + i * width * element_size(type), &from, scale);
     }
   });
   return result;

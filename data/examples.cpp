@@ -118,7 +118,7 @@ std::vector<std::string> sorted_classes(std::vector<std::string> names) {
         std::from_chars(name.data(), name.data() + name.size(), value).ptr != name.data() + name.size();
     return std::tuple(is_text, is_text ? 0 : value, std::string_view(name));
   });
-  names.erase(std::unique(names.begin(), names.end()), names.end());
+  names.erase(std::ranges::unique(names).begin(), names.end());
   return names;
 }
 

@@ -35,7 +35,7 @@ Tensor blurred(const Tensor& plane, int64_t reach) { return slide(avg_pool1d, ex
 
 /// How far each pixel stands out from the paper around it.
 Tensor ink_of(const Tensor& picture) {
-  const Tensor opacity = picture[{Ellipsis, 3}];
+  Tensor opacity = picture[{Ellipsis, 3}];
   const Tensor is_solid = opacity > 0.9;
   const double solid_share = mean(is_solid).item();
   if (solid_share < 0.5) return opacity;

@@ -26,8 +26,8 @@ struct Sample {
     size_t cells = 0;
     CsvSplitter splitter(separator, [&](Cells row, int64_t line) {
       while (row.back().empty()) row = row.first(row.size() - 1);
-      if (rows.size() < kSampleRows && (cells += row.size()) <= kSampleCells)
-        rows.push_back({line, {row.begin(), row.end()}});
+      cells += row.size();
+      if (rows.size() < kSampleRows && cells <= kSampleCells) rows.push_back({line, {row.begin(), row.end()}});
     });
     try {
       for (size_t at = 0; at < text.size() && rows.size() < kSampleRows; at += 65536)

@@ -2,6 +2,7 @@
 #include <backtape/nn/init.h>
 
 #include <cmath>
+#include <numbers>
 
 namespace backtape::nn::init {
 namespace {
@@ -20,7 +21,7 @@ double kaiming_deviation(const Tensor& weight, double slope) {
 }
 
 void uniform_with_deviation(const Tensor& tensor, double deviation) {
-  uniform_(tensor, -std::sqrt(3) * deviation, std::sqrt(3) * deviation);
+  uniform_(tensor, -std::numbers::sqrt3 * deviation, std::numbers::sqrt3 * deviation);
 }
 
 }  // namespace

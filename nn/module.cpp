@@ -29,7 +29,8 @@ Module::~Module() = default;
 Module::Module(Module&& other) noexcept
     : slots_(std::move(other.slots_)),
       children_(std::move(other.children_)),
-      family_(other.family_),
+      family_(other.family_),  // NOLINT(performance-move-constructor-init): the emptied module stays usable
+
       rebuild_(std::move(other.rebuild_)),
       training_(other.training_) {
   for (const auto& child : children_) child->parent_ = this;

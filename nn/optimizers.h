@@ -49,7 +49,7 @@ class Optimizer {
   /// A copy of the moments, step counts and settings.
   data::NamedTensors state_dict() const;
   /// Changes nothing if the state does not fit.
-  void load_state_dict(const data::NamedTensors& state);
+  void load_state_dict(const data::NamedTensors& saved);
 
  protected:
   enum class Rule : std::uint8_t { Sgd, RmsProp, Adam, AdamW };

@@ -10,7 +10,7 @@ namespace backtape::app {
 std::string printable(std::string_view text) {
   std::string shown;
   for (const char letter : text) {
-    const bool is_control = letter != '\n' && std::iscntrl(static_cast<unsigned char>(letter)) != 0;
+    const bool is_control = letter != '\n' && letter != '\t' && std::iscntrl(static_cast<unsigned char>(letter)) != 0;
     shown += is_control ? fmt::format("\\x{:02x}", static_cast<int>(letter)) : std::string(1, letter);
   }
   return shown;

@@ -2,6 +2,7 @@
 #include <backtape/autograd/kernels/parallel.h>
 #include <backtape/autograd/kernels/platform.h>
 #include <backtape/autograd/kernels/scratch.h>
+#include <backtape/autograd/kernels/thrift.h>
 
 #include <algorithm>
 #include <atomic>
@@ -139,6 +140,7 @@ class alignas(128) Worker {
 struct Team {
   std::atomic_flag busy;
   std::deque<Worker> workers;
+  kernels::Thrift thrift;
 
   /// Returns how many workers there are, which is fewer than `wanted` if the system refuses more.
   int64_t grow_to(int64_t wanted) noexcept {
@@ -176,7 +178,8 @@ void kernels::run_in_shares(int64_t count, int64_t most_shares, RangeFunction fu
   if (shares == 1 || team->busy.test(std::memory_order_relaxed) || team->busy.test_and_set(std::memory_order_acquire)) {
     return function(closure, 0, count);
   }
-  shares = team->grow_to(shares - 1) + 1;
+  const bool is_shared = team->thrift.shares(reinterpret_cast<const void*>(function), most_shares * kCyclesPerShare);
+  shares = is_shared ? team->grow_to(shares - 1) + 1 : 1;
   const auto share = [&](int64_t i) { return Share{function, closure, count * i / shares, count * (i + 1) / shares}; };
   for (int64_t i = 1; i < shares; ++i) team->workers[i - 1].post(share(i));
   std::exception_ptr first_error = share(0).run();

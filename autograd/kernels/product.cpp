@@ -37,16 +37,13 @@ Product part_of(Product product, int64_t size, Range rows, Range columns, Range 
   return product;
 }
 
-/// A small result of long sums is the sum of products over stretches of k. Each thread then needs only
-/// its own part of both factors.
-void multiply_in_stretches(DType type, const Product& product, int64_t cycles) {
+/// A small result of long sums, such as a weight gradient, is the sum of products over stretches of k.
+void multiply_in_stretches(DType type, const Product& product, int64_t stretches, int64_t cycles) {
   const int64_t size = element_size(type);
   const int64_t area = product.m * product.n;
-  const auto stretches =
-      std::min<int64_t>(std::bit_floor<size_t>(product.k / kShortestStretch), area <= 1024 ? 64 : 16);
-  const Scratch buffer(stretches * area * size);
+  const Scratch buffer((stretches + 1) * area * size);
   auto* const partials = static_cast<std::byte*>(buffer.data());
-  parallel_for(stretches, cycles, [=](int64_t begin, int64_t end) {
+  parallel_for(stretches, cycles, [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) {
       const Range depths{product.k * i / stretches, product.k * (i + 1) / stretches};
       Product part = part_of(product, size, {0, product.m}, {0, product.n}, depths);
@@ -55,10 +52,9 @@ void multiply_in_stretches(DType type, const Product& product, int64_t cycles) {
       of(type).multiply(part);
     }
   });
-  const bool is_dense = product.c.row_stride == product.n;
-  std::byte* const total = is_dense ? static_cast<std::byte*>(product.c.data) : partials;
+  std::byte* const total = partials + stretches * area * size;
   reduce(Reduction::Sum, type, 1, stretches, area, partials, total);
-  if (!is_dense) of(type).copy(product.m, product.n, product.c, {total, product.n});
+  of(type).copy(product.m, product.n, product.c, {total, product.n});
 }
 
 }  // namespace
@@ -70,8 +66,11 @@ void multiply(DType type, const Product& product) {
   if (cycles < 2 * kCyclesPerShare) return of(type).multiply(product);
 
   constexpr int64_t kSmallResult = int64_t{128} * 128;
-  if (is_long_sum(std::max(m, n), k) && m * n <= kSmallResult && !product.accumulates)
-    return multiply_in_stretches(type, product, cycles);
+  if (k >= 512 && k >= 2 * std::max(m, n) && m * n <= kSmallResult && product.a.column_stride != 1 &&
+      !product.accumulates) {
+    const auto stretches = static_cast<int64_t>(std::bit_floor(static_cast<size_t>(k / 256)));
+    return multiply_in_stretches(type, product, std::min<int64_t>(stretches, m * n <= 1024 ? 64 : 16), cycles);
+  }
 
   // Each thread packs the part of b that it uses, so a wide b is shared out by columns.
   constexpr int64_t kColumnStep = 32;

@@ -2,17 +2,10 @@
 
 #include <backtape/autograd/kernels/table.h>
 
-#include <algorithm>
-
 namespace backtape::kernels {
 
 /// Computes a matrix product on several threads, with the same bits for any number of them.
 void multiply(DType type, const Product& product);
-
-inline constexpr int64_t kShortestStretch = 256;
-
-/// Whether a product with this many rows is shared out along k, rather than by rows.
-inline bool is_long_sum(int64_t rows, int64_t k) { return k >= 2 * std::max(kShortestStretch, rows); }
 
 /// A product's rough cost, for parallel_for.
 inline int64_t product_cycles(DType type, int64_t m, int64_t n, int64_t k) {

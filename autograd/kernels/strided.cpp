@@ -13,6 +13,7 @@ using detail::ceil_div;
 
 constexpr int64_t kBlockElements = 2048;
 constexpr int64_t kTransposedColumns = 64;
+constexpr int64_t kLongRow = 256;
 
 /// The loop nest in the output's memory order, with adjacent axes merged. It has at least two axes.
 struct Loops {
@@ -66,6 +67,10 @@ class BlockMapper {
   void run(int64_t rows, int64_t columns, const std::array<Block, kMaxArrays>& blocks) {
     const auto copy_to_output = of(arrays_[0].type).copy;
     if (function_.kernel == nullptr) return copy_to_output(rows, columns, blocks[0], blocks[1]);
+    // Long rows with adjacent columns need no buffer.
+    const bool are_rows_plain = std::ranges::all_of(std::span(blocks).first(arrays_.size()),
+                                                    [](const Block& block) { return block.column_stride == 1; });
+    if (rows > 1 && columns >= kLongRow && are_rows_plain) return run_by_rows(rows, columns, blocks);
     std::array<const void*, kMaxArrays> inputs{};
     for (size_t i = 1; i < arrays_.size(); ++i) {
       const bool direct = is_contiguous(blocks[i], rows, columns);
@@ -82,6 +87,17 @@ class BlockMapper {
   }
 
  private:
+  void run_by_rows(int64_t rows, int64_t columns, const std::array<Block, kMaxArrays>& blocks) const {
+    std::array<void*, kMaxArrays> starts{};
+    for (int64_t row = 0; row < rows; ++row) {
+      for (size_t i = 0; i < arrays_.size(); ++i) {
+        starts[i] =
+            static_cast<std::byte*>(blocks[i].data) + row * blocks[i].row_stride * element_size(arrays_[i].type);
+      }
+      function_.kernel(columns, starts[0], &starts[1], function_.parameter);
+    }
+  }
+
   struct Buffered {
     const void* source = nullptr;
     int64_t rows = 0;

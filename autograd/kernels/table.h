@@ -75,6 +75,19 @@ struct Normalization {
   double eps = 0;
 };
 
+/// One step of an LSTM for some rows. The gates are [rows, 4 × hidden], and the states [rows, hidden].
+struct LstmStep {
+  int64_t rows = 0;
+  int64_t hidden = 0;
+  void* gates = nullptr;  // forward activates them in place
+  void* c_before = nullptr;
+  void* c = nullptr;
+  void* h = nullptr;  // in backward, its gradient
+  void* grad_c = nullptr;
+  void* grad_c_before = nullptr;  // added to
+  void* grad_gates = nullptr;
+};
+
 /// One optimizer step on `count` weights. Each kernel reads the settings that it has.
 struct Update {
   void* weights = nullptr;
@@ -139,6 +152,9 @@ struct Kernels {
   Normalize layer_norm_gradient = nullptr;  // out for x, and sums for scale and shift
   Normalize column_moments = nullptr;       // sums = Σ g · (x − mean) and Σ g, where g is grad, or else x − mean
   Normalize column_affine = nullptr;        // out = (x − mean) · scale + shift, plus grad · grad_scale if set
+
+  void (*lstm_cell)(const LstmStep& step) = nullptr;
+  void (*lstm_cell_gradient)(const LstmStep& step) = nullptr;
 
   By<UpdateRule, void (*)(const Update& update, int64_t begin, int64_t end)> update;
 };

@@ -204,7 +204,7 @@ Tensor nonzero(const Input& x) {
   const int64_t count = std::ranges::count(flags, true);
   // One spare place lets the loop write before it knows whether to keep, which spares a branch.
   const Tensor places = detail::allocate({count + 1}, kInt64);
-  int64_t* next = data<int64_t>(places);
+  auto* next = data<int64_t>(places);
   for (int64_t i = 0; i < mask.numel(); next += static_cast<int>(flags[i++])) *next = i;
   if (x.dim() == 1) return detail::alias(places, {count, 1}, {1, 1});
   Tensor result = detail::allocate({count, x.dim()}, kInt64);

@@ -59,7 +59,7 @@ Tensor where(const Input& condition, const Operand& a, const Operand& b) {
   const DType type = detail::result_type(a, b);
   const detail::Promoted yes(a, type);
   const detail::Promoted no(b, type);
-  const Saved chosen = save(condition);
+  Saved chosen = save(condition);
   return record("where", detail::map(type, {kernels::of(type).where}, condition, *yes, *no),
                 wrt(*yes, [chosen](const Tensor& grad) { return where(*chosen, grad, 0); }),
                 wrt(*no, [chosen](const Tensor& grad) { return where(*chosen, 0, grad); }));

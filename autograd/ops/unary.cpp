@@ -46,11 +46,13 @@ Tensor apply(const UnaryOp& op, const Input& x, double p = 0) {
 #define BACKTAPE_DEFINE_Tunable(name, op) \
   Tensor name(const Input& x, double p) { return apply(op, x, p); }
 
+// NOLINTBEGIN(bugprone-macro-parentheses): `kept` is a name
 #define BACKTAPE_UNARY(name, domain, kept, value, gradient)                                     \
   constexpr UnaryOp name##_op = {                                                               \
       #name, kernels::Unary::name, Domain::domain, Kept::kept,                                  \
       [](const Tensor& g, const Tensor& kept, [[maybe_unused]] double p) { return gradient; }}; \
   BACKTAPE_DEFINE_##domain(name, name##_op)
+// NOLINTEND(bugprone-macro-parentheses)
 #include <backtape/autograd/kernels/formulas.inc>
 
 }  // namespace backtape

@@ -30,7 +30,9 @@ def main() -> None:
         best = min(rows, key=lambda row: row["us"])
         (ours,) = backtape_times(f"^(workload|model)/{name}/", "--benchmark_repetitions=5").values()
         ratios.append(best["us"] / ours)
-        print(f"{name:14}{best['peer']:18}{best['us']:10.5g} us   backtape {ours:8.5g} us {ratios[-1]:6.2f}x", flush=True)
+        print(
+            f"{name:14}{best['peer']:18}{best['us']:10.5g} us   backtape {ours:8.5g} us {ratios[-1]:6.2f}x", flush=True
+        )
     print(f"geometric mean {statistics.geometric_mean(ratios):.2f}x")
 
 

@@ -34,7 +34,10 @@ def compare(path: pathlib.Path, read: Callable[[pathlib.Path], Array], repeats: 
 
 
 def compare_all(folder: pathlib.Path, copies: int) -> None:
-    once, labels = unpacked("train-images-idx3-ubyte.gz", 16).reshape(-1, 784), unpacked("train-labels-idx1-ubyte.gz", 8)
+    once, labels = (
+        unpacked("train-images-idx3-ubyte.gz", 16).reshape(-1, 784),
+        unpacked("train-labels-idx1-ubyte.gz", 8),
+    )
     images, stem = np.tile(once, (copies, 1)), folder / f"x{copies}"
     idx = bytes([0, 0, 8, 2]) + np.array(images.shape, ">u4").tobytes()
     stem.with_suffix(".idx").write_bytes(idx + images.tobytes())

@@ -31,7 +31,7 @@ SPELLINGS = {
 def as_cpp(expression: str) -> str | None:
     for pattern, replacement in SPELLINGS.items():
         expression = re.sub(pattern, replacement, expression)  # type: ignore[call-overload]
-    return None if re.search(r"F\.|\w=|[xy]\[| if |assigned", expression) else expression
+    return None if re.search(r"F\.|\w=|[xy]\[| if |assigned|lstm", expression) else expression
 
 
 def libtorch_times(dtype: str, pattern: str) -> dict[str, float]:
@@ -41,7 +41,9 @@ def libtorch_times(dtype: str, pattern: str) -> dict[str, float]:
             if (expression := as_cpp(row["torch"])) is None:
                 skipped.add(row["op"])
                 continue
-            inputs = ", ".join(f"{{{{{str(shape)[1:-1]}}}, {low}, {high}, '{kind}'}}" for shape, low, high, kind in row["inputs"])
+            inputs = ", ".join(
+                f"{{{{{str(shape)[1:-1]}}}, {low}, {high}, '{kind}'}}" for shape, low, high, kind in row["inputs"]
+            )
             calls.append(f'ROW("op/{row["op"]}/{"x".join(map(str, size))}", ({expression}), {inputs});\n')
     print("left out:", *sorted(skipped))
     source, text = HOME / "sweep.cpp", (HERE / "sweep.cpp.in").read_text().replace("@ROWS@", "".join(calls))

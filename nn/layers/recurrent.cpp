@@ -5,18 +5,25 @@
 namespace backtape::nn {
 namespace {
 
-/// `from_input` and `from_state` are each step's two projections, with the gates in PyTorch's order.
-LSTMState lstm_step(const Tensor& from_input, const Tensor& from_state, const LSTMState& before) {
-  const std::vector<Tensor> gates = chunk(from_input + from_state, 4, 1);
-  const Tensor c = sigmoid(gates[1]) * before.c + sigmoid(gates[0]) * tanh(gates[2]);
-  return {sigmoid(gates[3]) * tanh(c), c};
+/// One layer in one direction, over [steps, batch, features].
+Sequence<LSTMState> run_lstm(const Tensor& x, const CellWeights& weights, const LSTMState& start) {
+  const Tensor bias = weights.input_bias->defined() ? *weights.input_bias + *weights.hidden_bias : Tensor();
+  const std::vector<Tensor> states =
+      unbind(lstm_recurrence(linear(x, *weights.input, bias), *weights.hidden, start.h, start.c));
+  return {states[0], {states[0][-1], states[1][-1]}};
 }
 
-LSTMState gru_step(const Tensor& from_input, const Tensor& from_state, const LSTMState& before) {
-  const std::vector<Tensor> x = chunk(from_input, 3, 1);
-  const std::vector<Tensor> h = chunk(from_state, 3, 1);
-  const Tensor candidate = tanh(x[2] + sigmoid(x[0] + h[0]) * h[2]);
-  return {candidate + sigmoid(x[1] + h[1]) * (before.h - candidate), before.c};
+/// The gates come in PyTorch's order: reset, update, candidate.
+Sequence<LSTMState> run_gru(const Tensor& x, const CellWeights& weights, const LSTMState& start) {
+  std::vector<Tensor> steps = unbind(linear(x, *weights.input, *weights.input_bias));
+  Tensor h = start.h;
+  for (Tensor& step : steps) {
+    const std::vector<Tensor> from_input = chunk(step, 3, 1);
+    const std::vector<Tensor> from_state = chunk(linear(h, *weights.hidden, *weights.hidden_bias), 3, 1);
+    const Tensor candidate = tanh(from_input[2] + sigmoid(from_input[0] + from_state[0]) * from_state[2]);
+    step = h = candidate + sigmoid(from_input[1] + from_state[1]) * (h - candidate);
+  }
+  return {stack(steps), {h, start.c}};
 }
 
 }  // namespace
@@ -58,18 +65,13 @@ Sequence<LSTMState> RecurrentStack::run(const Tensor& x, const LSTMState& start,
   std::vector<Tensor> last_c;
   std::vector<Tensor> layer_outputs;
   for (int64_t cell = 0; cell < std::ssize(cells_); ++cell) {
-    const CellWeights& weights = cells_[cell];
     const bool reversed = options_.bidirectional && cell % 2 == 1;
-    LSTMState state = {first.h[cell], first.c[cell]};
-    std::vector<Tensor> steps = unbind(linear(input, *weights.input, *weights.input_bias));
-    for (size_t i = 0; i < steps.size(); ++i) {
-      Tensor& step = steps[reversed ? steps.size() - 1 - i : i];
-      state = (gates_ == 4 ? lstm_step : gru_step)(step, linear(state.h, *weights.hidden, *weights.hidden_bias), state);
-      step = state.h;
-    }
+    const auto in_turn = [&](const Tensor& steps) { return reversed ? flip(steps, {0}) : steps; };
+    const auto [output, state] =
+        (gates_ == 4 ? run_lstm : run_gru)(in_turn(input), cells_[cell], {first.h[cell], first.c[cell]});
     last_h.push_back(state.h);
     last_c.push_back(state.c);
-    layer_outputs.push_back(stack(steps));
+    layer_outputs.push_back(in_turn(output));
     if (options_.bidirectional && !reversed) continue;
     input = options_.bidirectional ? cat(layer_outputs, 2) : layer_outputs[0];
     layer_outputs.clear();

@@ -27,6 +27,16 @@ TEST_F(Workflow, AKilledOrInterruptedRunResumesToTheSameBytes) {
   EXPECT_EQ(mnist("check --data bars --model whole/model.safetensors").status, 0);
 }
 
+TEST_F(Workflow, FilesOfVersion1StillOpen) {
+  shell("cp -r '" BACKTAPE_SOURCE_DIR "/tests/fixtures/version1' old");
+  EXPECT_THAT(mnist("predict --model old/model.safetensors old/data.csv").out,
+              testing::StartsWith("old/data.csv:1\tno\t1.0000\nold/data.csv:2\tyes"));
+  const data::NamedTensors weights = data::read_safetensors(folder / "old/model.safetensors").tensors;
+  EXPECT_EQ(
+      shell("rm old/model.*; backtape-mnist train --data old/data.csv --out old --resume --json").json()["epochs"], 30);
+  EXPECT_TRUE(identical(data::read_safetensors(folder / "old/model.safetensors").tensors, weights));
+}
+
 TEST_F(Workflow, OneBadInputDoesNotLoseTheOthers) {
   mnist("train --data bars --recipe accurate --hidden 16 --out run");
   const auto [pictures, labels] = bars(3, 9);

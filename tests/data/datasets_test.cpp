@@ -112,8 +112,7 @@ TEST_F(Forms, Tables) {
     expect_same_csv(
         {.header = header,
          .pixel = [](int64_t value) { return fmt::format("\"{}\"", value); },
-         .label =
-             [](int64_t value) { return std::array<std::string, 3>{"ant", "\"bee, \"\"busy\"\"\"", "cat"}[value]; }});
+         .label = [](int64_t value) { return std::array<std::string, 3>{"ant", R"("bee, ""busy""")", "cat"}[value]; }});
     expect_same_csv(
         {.separator = ";",
          .header = header,

@@ -92,7 +92,7 @@ TEST(Memory, ThePoolStaysCappedWhileShapesChange) {
   empty_cache();
   constexpr int64_t kLargest = 8'000'000;
   for (int64_t size = 1000; size < kLargest; size += size / 20) zeros({size});
-  EXPECT_LT(memory_cached(), 2 * 4 * kLargest + (32 << 20));
+  EXPECT_LT(memory_cached(), kLargest * 2 * 4 + (32 << 20));
   empty_cache();
   EXPECT_EQ(memory_cached(), 0);
 }

@@ -32,7 +32,7 @@ void expect_pytorchs_losses(const char* name, auto model, const Shape& shape, co
     if (!is_buffer) values.copy_(table::Draw{values.shape(), -0.4, 0.4, '%'}.make(seed));
     ++seed;
   }
-  ASSERT_EQ(names, expected.at("state"));
+  ASSERT_EQ(names, expected.at("state").template get<std::string>());
 
   Optimizer optimizer = regime.optimizer(model.parameters());
   Schedule schedule = regime.schedule ? regime.schedule(optimizer) : StepLR(optimizer, 1, 1);

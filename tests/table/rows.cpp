@@ -10,13 +10,16 @@ Tensor after(Tensor x, const auto& change) {
 
 }  // namespace
 
-#define ROW(name, inputs, torch, ...)                                                                          \
-  Row {                                                                                                        \
-    name, inputs, torch, [](const Tensors& in) -> Tensor {                                                     \
-      const auto input = [&](size_t i) -> const Tensor& { return in[std::min(i, in.size() - 1)]; };            \
-      [[maybe_unused]] const Tensor &x = input(0), &y = input(1), &z = input(2), &w = input(3), &v = input(4); \
-      return __VA_ARGS__;                                                                                      \
-    }                                                                                                          \
+#define ROW(name, inputs, torch, ...)                                                                                 \
+  Row {                                                                                                               \
+    name, inputs, torch, [](const Tensors& in) -> Tensor {                                                            \
+      const auto input = [&](size_t i) -> const Tensor& { return in[std::min(i, in.size() - 1)]; };                   \
+      using T = const Tensor&;                                                                                        \
+      return                                                                                                          \
+          [](T x, [[maybe_unused]] T y, [[maybe_unused]] T z, [[maybe_unused]] T w, [[maybe_unused]] T v) -> Tensor { \
+            return __VA_ARGS__;                                                                                       \
+          }(input(0), input(1), input(2), input(3), input(4));                                                        \
+    }                                                                                                                 \
   }
 
 const std::vector<Row>& rows() {
@@ -172,6 +175,7 @@ const std::vector<Row>& rows() {
     ROW("batch_norm", "rc c c", "F.batch_norm(x, None, None, y, z, True)", batch_norm(x, {}, {}, y, z, {.training = true})),
     ROW("batch_norm_images", "2crk c c", "F.batch_norm(x, None, None, y, z, True)", batch_norm(x, {}, {}, y, z, {.training = true})),
     ROW("batch_norm_eval", "rck c% c% c c", "F.batch_norm(x, y, z, w, v)", batch_norm(x, y, z, w, v)),
+    ROW("lstm_recurrence", "kr8 82 r2 r2", "lstm_recurrence(x, y, z, w)", lstm_recurrence(x, y, z, w)),
     ROW("embedding", "rc k2<r", "F.embedding(y, x)", embedding(y, x)),
     ROW("attention", "2rk 2ck 2c3", "F.scaled_dot_product_attention(x, y, z)", scaled_dot_product_attention(x, y, z)),
     ROW("attention_causal", "12ck 12ck 12ck", "F.scaled_dot_product_attention(x, y, z, is_causal=True)",

@@ -1,5 +1,7 @@
 // These also run under the thread sanitizer.
 
+#include <backtape/autograd/kernels/thrift.h>
+
 #include <future>
 #include <thread>
 
@@ -103,6 +105,26 @@ TEST(Threads, AResultCanBeHandedOn) {
                      }).get();
   (far * x).backward();
   EXPECT_EQ(x.grad().item(), 404);
+}
+
+TEST(Threads, MiddlingOpsAreSharedOnlyWhileThatIsFaster) {
+  static kernels::Thrift::Clock::time_point pretended;
+  kernels::Thrift thrift;
+  const auto pretend = [] { return pretended; };
+  // One op takes 100 microseconds alone.
+  const auto share_of_shared = [&](int shared_microseconds) {
+    int shared = 0;
+    for (int op = 0; op < 40000; ++op) {
+      const bool shares = thrift.shares(&thrift, 100'000, pretend);
+      pretended += std::chrono::microseconds(shares ? shared_microseconds : 100);
+      shared += shares ? 1 : 0;
+    }
+    return shared / 40000.0;
+  };
+  EXPECT_GT(share_of_shared(60), 0.9);
+  EXPECT_LT(share_of_shared(140), 0.1);
+  EXPECT_TRUE(thrift.shares(&thrift, 10'000'000, pretend));
+  EXPECT_GT(share_of_shared(60), 0.9);
 }
 
 TEST(Threads, GradModeIsPerThread) {

@@ -21,6 +21,7 @@ void fill(Table& table) {
   add_softmax(table);
   add_windows(table);
   add_normalizations(table);
+  add_lstm(table);
   add_updates(table);
 }
 

@@ -164,6 +164,7 @@ void add_products(Table& table);
 void add_softmax(Table& table);
 void add_windows(Table& table);
 void add_normalizations(Table& table);
+void add_lstm(Table& table);
 void add_updates(Table& table);
 
 }  // namespace backtape::kernels::BACKTAPE_ISA

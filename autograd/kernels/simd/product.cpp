@@ -9,6 +9,7 @@ namespace {
 
 constexpr int64_t kMaxDepth = 256;           // a strip of `a` this deep stays in the first-level cache
 constexpr int64_t kPackedBytes = 192 << 10;  // and this much of `b` in the second
+constexpr int64_t kUnpackedRows = 20;
 
 /// Multiplies block by block. Each element of c sums its terms in an order that depends on k alone.
 template <class T>
@@ -21,7 +22,7 @@ class Multiplier {
         panel_width_(vectors_ * kLanes),
         block_depth_(p_.k <= kMaxDepth ? p_.k : steps(p_.k, steps(p_.k, kMaxDepth))),
         // Packing pays when several strips reuse a panel whose rows lie far apart.
-        packs_all_(p_.b.column_stride != 1 || (p_.m > 2 * tile_rows(vectors_) && p_.b.row_stride > 64)) {}
+        packs_all_(p_.b.column_stride != 1 || (p_.m > kUnpackedRows && p_.b.row_stride > 64)) {}
 
   void run() const {
     if (!packs_all_ && p_.n % kLanes == 0) return run_blocks(p_.n, nullptr);

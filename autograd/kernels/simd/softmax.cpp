@@ -128,7 +128,7 @@ template <class T, bool kLog>
 }
 
 template <class T>
-void add_for(Kernels& kernels) {
+void add_softmax_for(Kernels& kernels) {
   kernels.softmax = softmax_rows<T>;
   kernels.softmax_surprise = surprise_rows<T>;
   kernels.softmax_gradient = [](int64_t rows, int64_t columns, const void* grad, const void* result, void* out,
@@ -141,8 +141,8 @@ void add_for(Kernels& kernels) {
 }  // namespace
 
 void add_softmax(Table& table) {
-  add_for<float>(table.of[kFloat32]);
-  add_for<double>(table.of[kFloat64]);
+  add_softmax_for<float>(table.of[kFloat32]);
+  add_softmax_for<double>(table.of[kFloat64]);
 }
 
 }  // namespace backtape::kernels::BACKTAPE_ISA

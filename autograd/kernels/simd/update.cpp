@@ -54,7 +54,7 @@ template <class T, UpdateRule kRule>
 }
 
 template <class T>
-void add_for(Kernels& kernels) {
+void add_updates_for(Kernels& kernels) {
   kernels.update[UpdateRule::Sgd] = update_weights<T, UpdateRule::Sgd>;
   kernels.update[UpdateRule::RmsProp] = update_weights<T, UpdateRule::RmsProp>;
   kernels.update[UpdateRule::Adam] = update_weights<T, UpdateRule::Adam>;
@@ -63,8 +63,8 @@ void add_for(Kernels& kernels) {
 }  // namespace
 
 void add_updates(Table& table) {
-  add_for<float>(table.of[kFloat32]);
-  add_for<double>(table.of[kFloat64]);
+  add_updates_for<float>(table.of[kFloat32]);
+  add_updates_for<double>(table.of[kFloat64]);
 }
 
 }  // namespace backtape::kernels::BACKTAPE_ISA
