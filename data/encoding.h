@@ -8,7 +8,15 @@ namespace backtape::data {
 
 struct Encoding {
   /// NumPy's letters, and one for bfloat16.
-  enum Kind : char { Bool = 'b', Unsigned = 'u', Signed = 'i', Float = 'f', BrainFloat = 'B' };
+  enum Kind : char {
+    Bool = 'b',
+    Unsigned = 'u',
+    Signed = 'i',
+    Float = 'f',
+    BrainFloat = 'B',
+    Unicode = 'U',
+    Bytes = 'S'
+  };
 
   Kind kind;
   int64_t size;

@@ -46,6 +46,15 @@ Tensor as_pixels(const Tensor& grid, bool stored_as_grid) {
   return highest <= 1 || stored_as_grid ? grid.to(kFloat32) * factor : Tensor();
 }
 
+Labels text_labels(const Tensor& rows) {
+  std::vector<std::string> names;
+  for (int64_t i = 0; i < rows.size(0); ++i) {
+    const std::string_view row(detail::data<char>(rows) + i * rows.size(1), rows.size(1));
+    names.emplace_back(row.substr(0, row.find('\0')));
+  }
+  return renumbered({arange(rows.size(0)), names}, sorted_classes(names));
+}
+
 }  // namespace
 
 Examples Examples::select(const Tensor& rows) const {
@@ -72,6 +81,8 @@ Tensor as_inputs(const Tensor& array) {
 Labels as_labels(const Tensor& array) {
   require((array.dim() == 1 || array.dim() == 2) && array.numel() > 0, "an array of shape {} does not hold labels",
           array.shape());
+  if (array.dim() == 2 && array.dtype() == kUInt8 && array.size(1) > 1 && amin(select(array, 1, 0)).item() >= ' ')
+    return text_labels(array.contiguous());
   Tensor values = array.dim() == 2 ? select(array, 1, 0) : array;
   if (array.dim() == 2 && array.size(1) > 1) {
     const bool is_one_hot = all(sum(array == 1, 1) == 1).item<bool>() && all(sum(array != 0, 1) == 1).item<bool>();

@@ -31,7 +31,8 @@ struct Examples {
 /// or fill, a grid of at least 8 × 8 whose values are whole numbers up to 255, or lie between 0 and 1.
 Tensor as_inputs(const Tensor& array);
 
-/// Labels from a vector or column of whole numbers, from one-hot rows, or from QMNIST's eight columns.
+/// Labels from a vector or column of whole numbers, from one-hot rows, from rows of UTF-8, or from QMNIST's eight
+/// columns.
 Labels as_labels(const Tensor& array);
 
 /// The same labels, numbered by other classes. Throws if one in use is not among them.

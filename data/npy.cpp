@@ -1,8 +1,12 @@
+#include <backtape/autograd/ops/factories.h>
 #include <backtape/autograd/ops/raw.h>
+#include <backtape/data/csv.h>
 #include <backtape/data/encoding.h>
 #include <backtape/data/files.h>
 #include <backtape/data/npy.h>
 #include <backtape/data/numpy.h>
+
+#include <utf8proc.h>
 
 #include <algorithm>
 #include <charconv>
@@ -38,12 +42,35 @@ Encoding encoding_in(std::string_view header) {
   require(type[2] != 'O',
           "it holds pickled Python objects, which are unsafe to read. If you trust it, convert it in "
           "Python: np.save(name, np.array(np.load(name, allow_pickle=True).tolist(), dtype=np.float32))");
-  require(std::string_view("buif").find(type[2]) != std::string_view::npos, "it holds {}, not real numbers",
-          type[2] == 'U' || type[2] == 'S' ? "text" : "another type");
+  require(std::string_view("buifUS").find(type[2]) != std::string_view::npos, "it holds neither real numbers nor text");
   const auto kind = static_cast<Encoding::Kind>(type[2]);
   const bool big_endian = type[1] == '>';
   type.remove_prefix(3);
   return {kind, take_number(type, "descr"), big_endian};
+}
+
+/// Numbers if every string spells one, as OpenML's labels do. Otherwise UTF-8, along one more axis.
+Tensor decode_text(const Tensor& bytes, int64_t offset, Encoding encoding, const Shape& shape) {
+  const bool is_unicode = encoding.kind == Encoding::Unicode;
+  require(encoding.size > 0, "its strings have no length");
+  const Tensor letters = decode(bytes, offset, {Encoding::Unsigned, is_unicode ? 4 : 1, encoding.big_endian},
+                                shape.inserted(shape.size(), encoding.size))
+                             .to(kInt64);
+  const int64_t room = encoding.size * (is_unicode ? 4 : 1);
+  Tensor text = zeros(shape.inserted(shape.size(), room), kUInt8);
+  std::vector<double> numbers;
+  for (int64_t i = 0; i < shape.numel(); ++i) {
+    auto* const begin = detail::data<std::uint8_t>(text) + i * room;
+    std::uint8_t* end = begin;
+    for (const int64_t letter : letters.span<int64_t>().subspan(i * encoding.size, encoding.size)) {
+      if (letter != 0 && is_unicode) end += utf8proc_encode_char(static_cast<std::int32_t>(letter), end);
+      if (letter != 0 && !is_unicode) *end++ = letter;
+    }
+    const std::string_view word(reinterpret_cast<const char*>(begin), end - begin);
+    if (const auto number = parse_number(word); number && word.find(',') == std::string_view::npos)
+      numbers.push_back(*number);
+  }
+  return std::ssize(numbers) == shape.numel() ? tensor(numbers).reshape(shape) : text;
 }
 
 Shape shape_in(std::string_view header) {
@@ -74,10 +101,13 @@ Tensor parse_npy(const Tensor& bytes) {
   const bool is_fortran = value_of(header, "fortran_order").starts_with("True");
   require(is_fortran || value_of(header, "fortran_order").starts_with("False"),
           "the 'fortran_order' in its header is damaged");
-  const Tensor array = decode(bytes, static_cast<int64_t>(start + length), encoding, shape);
+  const auto offset = static_cast<int64_t>(start + length);
+  const bool is_text = encoding.kind == Encoding::Unicode || encoding.kind == Encoding::Bytes;
+  const Tensor array = is_text ? decode_text(bytes, offset, encoding, shape) : decode(bytes, offset, encoding, shape);
   Shape order;
   for (int64_t axis = 0; axis < shape.size(); ++axis) order.push_back(is_fortran ? shape.size() - 1 - axis : axis);
-  return detail::alias(array, shape, detail::strides_in_order(shape, order));
+  if (array.dim() > shape.size()) order.push_back(shape.size());
+  return detail::alias(array, array.shape(), detail::strides_in_order(array.shape(), order));
 }
 
 Tensor read_npy(const Path& path) {

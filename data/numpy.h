@@ -7,6 +7,7 @@
 namespace backtape::data {
 
 /// Either byte order and memory order. Integers other than uint8 become int64, and float16 float32.
+/// Strings become float64 if all are numbers, and otherwise zero-padded UTF-8 along one more axis.
 Tensor read_npy(const Path& path);
 /// The same for a file's bytes, which the result may take over.
 Tensor parse_npy(const Tensor& bytes);

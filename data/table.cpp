@@ -29,7 +29,10 @@ class LabelColumn {
     indices_.push_back(known->second);
   }
 
-  size_t classes() const { return spellings_.size(); }
+  /// How many it would give; none if it is unfit, or if its values hardly repeat, as a measurement's do.
+  size_t classes() const {
+    return fault.empty() && spellings_.size() <= std::max<size_t>(2, indices_.size() / 2) ? spellings_.size() : 0;
+  }
   Labels labels() const { return renumbered({tensor(indices_), names_}, sorted_classes(names_)); }
 
   size_t column;
@@ -38,20 +41,21 @@ class LabelColumn {
  private:
   std::string admit(std::string_view cell, int64_t line) {
     if (cell.empty()) return fmt::format("line {} has no label", line);
-    if (!is_utf8(cell)) return fmt::format("the label on line {} is not UTF-8; save the table as \"CSV UTF-8\"", line);
+    const std::optional<std::string> text = normalized(cell);
+    if (!text) return fmt::format("the label on line {} is not UTF-8; save the table as \"CSV UTF-8\"", line);
     if (names_.size() == kMaxClasses)
       return fmt::format("by line {} there are more than {} classes", line, kMaxClasses);
-    std::string& name = names_.emplace_back(cell);
+    std::string& name = names_.emplace_back(*text);
     if (const auto number = parse_number(cell); number && std::isalpha(static_cast<unsigned char>(cell.back())) == 0) {
       if (*number != std::floor(*number) || std::abs(*number) > 0x1p53)
         return fmt::format("the label {} on line {} is not a class", cell, line);
       name = std::to_string(static_cast<int64_t>(*number));
     }
     // Single letters are classes in either case.
-    const std::string& first = spellings_.try_emplace(name.size() > 1 ? lower_case(name) : name, name).first->second;
-    return first == name
-               ? ""
-               : fmt::format(R"(the label "{}" on line {} differs from "{}" only in letter case)", name, line, first);
+    const std::string& first = spellings_.try_emplace(name.size() > 1 ? folded(name) : name, name).first->second;
+    return first == name ? ""
+                         : fmt::format(R"(the label "{}" on line {} differs from "{}" only in letter case or form)",
+                                       name, line, first);
   }
 
   std::map<std::string, int64_t, std::less<>> numbers_;
@@ -65,9 +69,11 @@ class TableReader {
   explicit TableReader(TableLayout layout)
       : layout_(std::move(layout)), labels_(layout_.labels.begin(), layout_.labels.end()) {
     for (size_t column = layout_.begin; column < layout_.end; ++column) {
-      if (labels_.size() != 1 || column != labels_[0].column) features_.push_back(column);
+      const bool is_label = labels_.size() == 1 && column == labels_[0].column;
+      if (!is_label && !std::ranges::binary_search(layout_.blanks, column)) features_.push_back(column);
     }
     const auto width = std::ssize(features_);
+    require(width > 0, "it has no column besides the label");
     band_ = zeros({1 + (1 << 18) / width, width});
   }
 
@@ -83,6 +89,8 @@ class TableReader {
       *value++ = cell.size() == 1 && cell[0] >= '0' && cell[0] <= '9' ? static_cast<float>(cell[0] - '0')
                                                                       : number_in(cell, line, column);
     }
+    for (const size_t column : layout_.blanks)
+      require(cells[column].empty(), "line {} has a value in column {}, which was empty", line, column + 1);
     for (LabelColumn& label : labels_) label.add(cells[label.column], line);
     if (labels_.size() == 1) require(labels_[0].fault.empty(), "{}", labels_[0].fault);
     if (++band_rows_ == band_.size(0)) close_band();
@@ -105,9 +113,9 @@ class TableReader {
     bands_.clear();
     Examples examples{.inputs = as_inputs(values), .notes = layout_.notes};
     for (size_t i = 0; i < features_.size() && !layout_.names.empty(); ++i) {
-      require(is_utf8(layout_.names[features_[i]]),
-              "the name of column {} is not UTF-8; save the table as \"CSV UTF-8\"", features_[i] + 1);
-      examples.columns.push_back(layout_.names[features_[i]]);
+      const std::optional<std::string> name = normalized(layout_.names[features_[i]]);
+      if (!name) fail("the name of column {} is not UTF-8; save the table as \"CSV UTF-8\"", features_[i] + 1);
+      examples.columns.push_back(*name);
     }
     if (labels_.empty()) return examples;
     examples.labels = labels_[0].labels();
@@ -145,8 +153,7 @@ class TableReader {
   }
 
   bool label_is_first() const {
-    const auto [first, last] = std::pair(labels_[0].fault.empty() ? labels_[0].classes() : 0,
-                                         labels_[1].fault.empty() ? labels_[1].classes() : 0);
+    const auto [first, last] = std::pair(labels_[0].classes(), labels_[1].classes());
     if ((first > 1) != (last > 1)) return first > 1;
     // Beside pixels, the label is the column with far fewer values.
     if (first > 1 && is_picture_width(features_.size() - 1) && std::max(first, last) > 2 * std::min(first, last))
@@ -204,7 +211,7 @@ int64_t count_columns(const Path& path) {
     TextFile file(path);
     std::string_view piece = file.next();
     const TableLayout layout = layout_of(piece, "none");
-    return static_cast<int64_t>(layout.end - layout.begin);
+    return static_cast<int64_t>(layout.width());
   });
 }
 

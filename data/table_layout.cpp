@@ -56,6 +56,7 @@ struct Sample {
   char separator;
   std::vector<SampleRow> rows;
   size_t width = 0;
+  size_t filled = 0;    // of those columns
   int64_t numbers = 0;  // in the rows of that width
   std::string fault;
 };
@@ -87,11 +88,11 @@ size_t find_first_data_row(const Sample& sample, const std::vector<size_t>& text
     });
     if (after_header && !names_label) return i;
     const bool starts_with_number = parse_number(row.cells[0]).has_value();
-    if (row.filled() <= 2 && row.filled() < sample.width && !starts_with_number && !names_label) continue;  // a title
+    if (row.filled() <= 2 && row.filled() < sample.filled && !starts_with_number && !names_label) continue;  // a title
 
     const bool counts =
         counts_columns(row) && (row.numbers() > 8 || row.numbers() < std::ssize(row.cells) || has_fractions);
-    const bool has_numbers = 2 * row.numbers() >= static_cast<int64_t>(sample.width - text_columns.size()) ||
+    const bool has_numbers = 2 * row.numbers() >= static_cast<int64_t>(sample.filled - text_columns.size()) ||
                              (row.numbers() > 1 && starts_with_number);
     const bool has_known_class =
         text_columns.size() == 1 && !row.at(text_columns[0]).empty() &&
@@ -99,7 +100,7 @@ size_t find_first_data_row(const Sample& sample, const std::vector<size_t>& text
           return later.at(text_columns[0]) == row.at(text_columns[0]) && later.numbers() > 0;
         });
     if ((has_numbers || has_known_class) && !counts && !names_label) return i;
-    after_header = row.filled() + 1 >= sample.width;
+    after_header = row.filled() + 1 >= sample.filled;
   }
   fail("it has no rows of numbers");
 }
@@ -136,7 +137,7 @@ std::vector<size_t> find_labels(const TableLayout& layout, const std::vector<siz
     if (!named(name).empty() && (name != "y" || named("x").empty())) return named(name);
   }
   if (text_columns.size() == 1) return text_columns;
-  if (is_picture_width(layout.end - layout.begin)) return {};
+  if (is_picture_width(layout.width())) return {};
   return {layout.begin, layout.end - 1};
 }
 
@@ -166,18 +167,23 @@ TableLayout find_layout(std::string_view text, bool is_whole, const std::string&
           sample.fault.empty() ? "it has no rows of two or more cells with numbers in them" : sample.fault);
 
   std::vector<size_t> text_columns;
+  std::vector<size_t> blanks;
   for (size_t column = 0; column < sample.width; ++column) {
-    if (!sample.is_numeric(column)) text_columns.push_back(column);
+    const bool is_blank = std::ranges::all_of(
+        sample.rows, [&](const SampleRow& row) { return row.at(column).empty() || row.filled() == 1; });
+    if (is_blank || !sample.is_numeric(column)) (is_blank ? blanks : text_columns).push_back(column);
   }
+  sample.filled = sample.width - blanks.size();
   const size_t first = find_first_data_row(sample, text_columns);
   TableLayout layout{.separator = sample.separator,
                      .first_line = sample.rows[first].line,
                      .end = sample.width,
                      .names = {},
                      .labels = {},
+                     .blanks = blanks,
                      .notes = {}};
   size_t titles = first;
-  if (first > 0 && sample.rows[first - 1].filled() + 1 >= sample.width && sample.rows[first - 1].cells.size() > 1) {
+  if (first > 0 && sample.rows[first - 1].filled() + 1 >= sample.filled && sample.rows[first - 1].cells.size() > 1) {
     layout.names = sample.rows[--titles].cells;
     if (layout.names.size() < sample.width)
       layout.names.insert(layout.names.begin(), "");  // R leaves its row names unnamed
@@ -186,7 +192,9 @@ TableLayout find_layout(std::string_view text, bool is_whole, const std::string&
   }
   if (titles > 0)
     layout.notes.push_back(fmt::format("the text up to line {} is taken for a title", sample.rows[titles - 1].line));
-  if (layout.end > 2 && is_index(layout, std::span(sample.rows).subspan(first))) {
+  for (; !layout.blanks.empty() && layout.blanks[0] == layout.begin; ++layout.begin)
+    layout.blanks.erase(layout.blanks.begin());
+  if (layout.begin == 0 && layout.width() > 2 && is_index(layout, std::span(sample.rows).subspan(first))) {
     layout.notes.push_back(layout.describe(layout.begin++) + " is taken for an index, and left out");
     std::erase(text_columns, 0);
   }

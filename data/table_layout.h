@@ -15,8 +15,10 @@ struct TableLayout {
   std::size_t end = 0;
   std::vector<std::string> names;   // of all columns, if there is a header
   std::vector<std::size_t> labels;  // the label's column; or none; or two, for all the data to decide between
+  std::vector<std::size_t> blanks;  // columns with no name and no values
   std::vector<std::string> notes;
 
+  std::size_t width() const { return end - begin - blanks.size(); }
   /// `column 3 ("width")`.
   std::string describe(std::size_t column) const;
 };

@@ -2,6 +2,7 @@
 #include <backtape/data/text.h>
 
 #include <iconv.h>
+#include <utf8proc.h>
 #include <zlib.h>
 
 #include <optional>
@@ -10,8 +11,8 @@
 namespace backtape::data {
 namespace {
 
-std::optional<std::string> to_utf8(std::string text, const char* encoding) {
-  const std::unique_ptr<void, int (*)(iconv_t)> converter(iconv_open("UTF-8", encoding), iconv_close);
+std::optional<std::string> from_utf16(std::string text) {
+  const std::unique_ptr<void, int (*)(iconv_t)> converter(iconv_open("UTF-8", "UTF-16"), iconv_close);
   std::string result(2 * text.size(), 0);
   char* from = text.data();
   char* to = result.data();
@@ -22,9 +23,22 @@ std::optional<std::string> to_utf8(std::string text, const char* encoding) {
   return result;
 }
 
+std::optional<std::string> mapped(std::string_view text, int options) {
+  utf8proc_uint8_t* result = nullptr;
+  const auto size = utf8proc_map(reinterpret_cast<const utf8proc_uint8_t*>(text.data()), std::ssize(text), &result,
+                                 static_cast<utf8proc_option_t>(UTF8PROC_COMPOSE | options));
+  const std::unique_ptr<void, void (*)(void*)> owner(result, std::free);
+  return size < 0 ? std::nullopt : std::optional(std::string(result, result + size));
+}
+
 }  // namespace
 
-bool is_utf8(std::string_view text) { return to_utf8(std::string(text), "UTF-8").has_value(); }
+std::optional<std::string> normalized(std::string_view text) { return mapped(text, 0); }
+
+std::string folded(std::string_view text) {
+  if (text.ends_with('.')) text.remove_suffix(1);
+  return mapped(text, UTF8PROC_COMPAT | UTF8PROC_CASEFOLD | UTF8PROC_IGNORE).value_or("");
+}
 
 TextFile::TextFile(const Path& path)
     : file_(gzopen(path.c_str(), "rb"), gzclose), piece_(std::make_unique_for_overwrite<char[]>(kPiece)) {
@@ -47,7 +61,7 @@ std::string_view TextFile::next() {
   if (!is_first || !(piece.starts_with("\xFF\xFE") || piece.starts_with("\xFE\xFF"))) return piece;
   std::string whole;
   for (; !piece.empty(); piece = read()) whole += piece;
-  auto text = to_utf8(std::move(whole), "UTF-16");
+  auto text = from_utf16(std::move(whole));
   if (!text) fail("its UTF-16 text is damaged");
   return converted_ = std::move(*text);
 }

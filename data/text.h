@@ -3,6 +3,7 @@
 #include <backtape/data/path.h>
 
 #include <memory>
+#include <optional>
 #include <string_view>
 
 struct gzFile_s;
@@ -27,6 +28,10 @@ class TextFile {
   std::string converted_;
 };
 
-bool is_utf8(std::string_view text);
+/// The text with its accents composed, or nothing if it is not UTF-8.
+std::optional<std::string> normalized(std::string_view text);
+
+/// What is left of UTF-8 text without letter case, the width of its letters and a closing full stop.
+std::string folded(std::string_view text);
 
 }  // namespace backtape::data

@@ -174,6 +174,9 @@ TEST(Table, FindsTheLabelOrAsks) {
   EXPECT_MATCH(parse_table(",0,1,2\n0,0.5,0.25,1\n1,0.75,0.5,0\n").inputs, tensor({{0.5, 0.25}, {0.75, 0.5}}));
   EXPECT_MATCH(parse_table("\"a\",\"b\",\"kind\"\n\"1\",5,6,\"x\"\n\"2\",7,8,\"y\"\n").inputs,
                tensor({{5, 6}, {7, 8}}));
+  EXPECT_MATCH(parse_table(",a,,b,kind\n,1,,2,x\n,3,,4,y\n").inputs, tensor({{1, 2}, {3, 4}}));
+  EXPECT_EQ(parse_table("1,2,caf\u00e9\n3,4,cafe\u0301\n").labels.classes.size(), 1);
+  EXPECT_ERROR(parse_table("0.5,70\n0.6,81\n0.7,95\n"), "neither the first nor the last");
   EXPECT_ERROR(parse_table("1,2,3\n4,5,6\n"), "both the first and the last column");
   EXPECT_MATCH(parse_table("1,2,3\n4,5,6\n", "LAST").inputs, tensor({{1, 2}, {4, 5}}));
   EXPECT_ERROR(parse_table("a,b\n1,2\n", "c"), "no column named \"c\"");

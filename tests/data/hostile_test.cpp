@@ -24,6 +24,18 @@ TEST(Npy, ReadsAnyVersionKeyOrderByteOrderAndMemoryOrder) {
   }
 }
 
+TEST(Npy, StringsAreNumbersOrLabels) {
+  const TempFolder folder;
+  const auto reading = [&](const char* type, const std::string& body) {
+    return read_npy(
+        folder.write("a", npy_bytes(fmt::format("{{'descr':'{}','fortran_order':False,'shape':(2,)}}", type), body)));
+  };
+  EXPECT_MATCH(reading("|S2", {'7', 0, '-', '3'}), tensor({7, -3}));
+  const Labels labels = as_labels(reading("<U1", {'\xE9', 0, 0, 0, 'a', 0, 0, 0}));
+  EXPECT_THAT(labels.classes, testing::ElementsAre("a", "é"));
+  EXPECT_MATCH(labels.indices, tensor({1, 0}));
+}
+
 TEST(Npy, KeepsEveryTypeAndShape) {
   const TempFolder folder;
   const NamedTensors arrays = {{"bool", tensor({true, false})},
@@ -48,7 +60,7 @@ TEST(Npy, RefusesPicklesAndFalseClaims) {
     return error_of([&] { read_npy(folder.write("a", npy_bytes(header, "12345678"))); });
   };
   EXPECT_THAT(reading("'|O'", "(1,)"), HasSubstr("allow_pickle=True"));
-  EXPECT_THAT(reading("'<U2'", "(1,)"), HasSubstr("text"));
+  EXPECT_THAT(reading("'<c8'", "(1,)"), HasSubstr("neither real numbers"));
   EXPECT_THAT(reading("[('a', '<f8')]", "(1,)"), HasSubstr("records"));
   EXPECT_THAT(reading("'<f8'", "(99999999999,)"), HasSubstr("cut short"));
   EXPECT_THAT(reading("'<f8'", "(-1,)"), HasSubstr("negative"));
