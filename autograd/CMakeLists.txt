@@ -20,8 +20,10 @@ function(backtape_kernels isa)
     BACKTAPE_ISA=${isa} Eigen=backtape_eigen_${isa} EIGEN_NO_DEBUG HWY_COMPILE_ONLY_STATIC
     "HWY_DISABLED_TARGETS=(HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128)")  # their vectors have no size
   # Only the formulas decide where a multiply and an add fuse, so every copy of a loop rounds alike.
-  target_compile_options(backtape_kernels_${isa} PRIVATE ${ARGN} $<$<NOT:$<BOOL:${BACKTAPE_SANITIZE}>>:-O3>
-    -ffp-contract=off -fno-math-errno -fno-trapping-math)
+  target_compile_options(backtape_kernels_${isa} PRIVATE ${ARGN} -ffp-contract=off -fno-math-errno -fno-trapping-math)
+  if(NOT BACKTAPE_SANITIZE)
+    target_compile_options(backtape_kernels_${isa} PRIVATE -O3)  # also in a debug build
+  endif()
   set_target_properties(backtape_kernels_${isa} PROPERTIES POSITION_INDEPENDENT_CODE ON)
   target_sources(backtape_autograd PRIVATE $<TARGET_OBJECTS:backtape_kernels_${isa}>)
   set(kernel_sets "${kernel_sets} BACKTAPE_SET(${isa})" PARENT_SCOPE)
