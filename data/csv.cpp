@@ -7,13 +7,13 @@
 
 namespace backtape::data {
 
-CsvSplitter::CsvSplitter(char separator, Visit visit)
+CsvSplitter::CsvSplitter(char separator, Visit visit, size_t most_bytes)
     : parser_(new csv_parser, [](csv_parser* parser) { csv_free(parser), delete parser; }),
       visit_(std::move(visit)),
-      text_(std::make_unique_for_overwrite<char[]>(kMaxRowBytes)) {
+      text_(std::make_unique_for_overwrite<char[]>(std::min(most_bytes, kMaxRowBytes) + 1)) {
   csv_init(parser_.get(), CSV_REPALL_NL | CSV_STRICT | CSV_STRICT_FINI);
   csv_set_delim(parser_.get(), separator);
-  csv_set_blk_size(parser_.get(), size_t{1} << 20);
+  csv_set_blk_size(parser_.get(), std::min(most_bytes, size_t{1} << 20) + 1);
 }
 
 void CsvSplitter::on_cell(void* text, size_t size, void* self) noexcept {

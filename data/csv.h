@@ -24,7 +24,8 @@ class CsvSplitter {
  public:
   using Visit = std::function<void(Cells cells, std::int64_t line)>;
 
-  CsvSplitter(char separator, Visit visit);
+  /// `most_bytes` bounds the whole text, if that is known.
+  CsvSplitter(char separator, Visit visit, std::size_t most_bytes = kMaxRowBytes);
   void feed(std::string_view text);
   void finish();
 

@@ -66,7 +66,7 @@ class LabelColumn {
 
 class TableReader {
  public:
-  explicit TableReader(TableLayout layout)
+  TableReader(TableLayout layout, size_t first_bytes)
       : layout_(std::move(layout)), labels_(layout_.labels.begin(), layout_.labels.end()) {
     for (size_t column = layout_.begin; column < layout_.end; ++column) {
       const bool is_label = labels_.size() == 1 && column == labels_[0].column;
@@ -74,7 +74,7 @@ class TableReader {
     }
     const auto width = std::ssize(features_);
     require(width > 0, "it has no column besides the label");
-    band_ = zeros({1 + (1 << 18) / width, width});
+    band_ = zeros({1 + std::min<int64_t>(1 << 18, static_cast<int64_t>(first_bytes)) / width, width});
   }
 
   void add_row(Cells cells, int64_t line) {
@@ -189,8 +189,9 @@ TableLayout layout_of(std::string_view& first_piece, const std::string& label) {
 Examples read_pieces(const std::function<std::string_view()>& next, const std::string& label) {
   std::string_view piece = next();
   const TableLayout layout = layout_of(piece, label);
-  TableReader reader(layout);
-  CsvSplitter splitter(layout.separator, [&](Cells cells, int64_t line) { reader.add_row(cells, line); });
+  TableReader reader(layout, piece.size());
+  CsvSplitter splitter(
+      layout.separator, [&](Cells cells, int64_t line) { reader.add_row(cells, line); }, 2 * piece.size());
   for (; !piece.empty(); piece = next()) splitter.feed(piece);
   splitter.finish();
   return reader.finish();

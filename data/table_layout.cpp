@@ -24,11 +24,14 @@ struct SampleRow {
 struct Sample {
   Sample(std::string_view text, bool is_whole, char cell_separator) : separator(cell_separator) {
     size_t cells = 0;
-    CsvSplitter splitter(separator, [&](Cells row, int64_t line) {
-      while (row.back().empty()) row = row.first(row.size() - 1);
-      cells += row.size();
-      if (rows.size() < kSampleRows && cells <= kSampleCells) rows.push_back({line, {row.begin(), row.end()}});
-    });
+    CsvSplitter splitter(
+        separator,
+        [&](Cells row, int64_t line) {
+          while (row.back().empty()) row = row.first(row.size() - 1);
+          cells += row.size();
+          if (rows.size() < kSampleRows && cells <= kSampleCells) rows.push_back({line, {row.begin(), row.end()}});
+        },
+        text.size());
     try {
       for (size_t at = 0; at < text.size() && rows.size() < kSampleRows; at += 65536)
         splitter.feed(text.substr(at, 65536));

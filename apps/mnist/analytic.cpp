@@ -8,7 +8,9 @@ Matrix loss_gradient(const Matrix& logits, const std::vector<std::int64_t>& labe
   Matrix gradient = (logits.colwise() - logits.rowwise().maxCoeff()).array().exp();
   for (Eigen::Index row = 0; row < logits.rows(); ++row) {
     gradient.row(row) /= gradient.row(row).sum();
-    gradient(row, labels[row]) -= 1;
+    // ŷ − 1 is minus the sum of the others, which does not cancel when ŷ is close to 1.
+    gradient(row, labels[row]) = 0;
+    gradient(row, labels[row]) = -gradient.row(row).sum();
   }
   return gradient / static_cast<double>(logits.rows());
 }

@@ -79,6 +79,11 @@ TEST(Pitfalls, ExtremeLogits) {
   EXPECT_EQ(logsumexp(tensor({-INFINITY, -INFINITY})).item(), -INFINITY);
 }
 
+TEST(Pitfalls, AConfidentRowKeepsItsTinyGradient) {
+  const Tensor gradient = slope([](const Tensor& x) { return nn::cross_entropy(x, tensor(0)); }, {20, 0});
+  EXPECT_MATCH(gradient * std::exp(20), tensor({-1, 1}));
+}
+
 TEST(Pitfalls, ElementaryFunctionsFollowTheCLibraryOverTheirWholeRange) {
   using Pair = std::pair<Tensor (*)(const Input&), double (*)(double)>;
   for (const DType type : {kFloat32, kFloat64}) {

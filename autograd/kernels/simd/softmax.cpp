@@ -108,6 +108,12 @@ template <class T>
       const int64_t at = r * columns + labels[first + r];
       static_cast<T*>(losses)[first + r] = band.sums[r] - (in[at] - band.peaks[r]);
       out[at] -= 1;
+      if (!(out[at] > T{-1} / 256)) continue;
+      // That subtraction has cancelled most digits, and the other probabilities add up to the same.
+      out[at] = 0;
+      out[at] = -row_sum<T>(columns, [&](int64_t i, int64_t lanes) {
+                   return P::load(out + r * columns + i, lanes);
+                 }).first_lane();
     }
   }
 }
