@@ -49,6 +49,12 @@ Examples from_arrays(const NamedArray& inputs, const NamedArray& labels) {
   return examples;
 }
 
+Examples read_arrays(const SetFiles& files) {
+  const Tensor inputs = read_array(files.inputs);
+  const Tensor labels = files.labels.empty() ? Tensor() : read_array(files.labels);
+  return from_arrays({files.inputs, inputs}, {files.labels, labels});
+}
+
 Splits read_archive(const fs::path& path) {
   const NamedTensors arrays = read_npz(path);
   NamedArray slots[2][2];  // by [is test][is labels]
@@ -106,9 +112,7 @@ Examples read_set(const SetFiles& files, const ReadOptions& options) {
   if (files.inputs.empty()) return {};
   if (fs::is_directory(files.inputs)) return read_class_folders(files.inputs, options.picture_size);
   const bool is_array = FileName(files.inputs).is_array || is_zip(files.inputs);
-  Examples examples = is_array ? from_arrays({files.inputs, read_array(files.inputs)},
-                                             {files.labels, files.labels.empty() ? Tensor() : read_array(files.labels)})
-                               : read_table(files.inputs, options.label);
+  Examples examples = is_array ? read_arrays(files) : read_table(files.inputs, options.label);
   undo_emnist(examples, plain_name(files.inputs));
   for (std::string& note : examples.notes) note = fmt::format("{}: {}", files.inputs.filename().string(), note);
   return examples;
