@@ -38,11 +38,9 @@ inline void CsvSplitter::add_cell(const char* text, size_t size) {
   require(used_ + size <= kMaxRowBytes && cells_.size() < kMaxColumns,
           "line {} is past the limit of {} MB or {} columns", line_, kMaxRowBytes >> 20, kMaxColumns);
   char* const copy = &text_[used_];
-  if (size == 1) {  // most cells of a table of pixels
-    *copy = *text;
-  } else {
-    std::copy_n(text, size, copy);
-  }
+  // Most cells are too short to repay a call to memcpy.
+  for (size_t i = 0; i < std::min<size_t>(size, 3); ++i) copy[i] = text[i];
+  if (size > 3) std::copy_n(text, size, copy);
   cells_.emplace_back(copy, size);
   used_ += size;
 }

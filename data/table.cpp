@@ -14,6 +14,17 @@ namespace {
 
 constexpr size_t kMaxClasses = 100'000;
 
+/// Up to three digits, as nearly every cell of a table of pixels is; or else −1.
+int small_whole_number(std::string_view cell) {
+  if (cell.empty() || cell.size() > 3) return -1;
+  int number = 0;
+  for (const char letter : cell) {
+    if (letter < '0' || letter > '9') return -1;
+    number = 10 * number + letter - '0';
+  }
+  return number;
+}
+
 /// A column that holds, or may hold, the labels.
 class LabelColumn {
  public:
@@ -85,9 +96,8 @@ class TableReader {
             cells.size(), layout_.end);
     float* value = detail::data<float>(band_) + band_rows_ * band_.size(1);
     for (const size_t column : features_) {
-      const std::string_view cell = cells[column];
-      *value++ = cell.size() == 1 && cell[0] >= '0' && cell[0] <= '9' ? static_cast<float>(cell[0] - '0')
-                                                                      : number_in(cell, line, column);
+      const int whole = small_whole_number(cells[column]);
+      *value++ = whole >= 0 ? static_cast<float>(whole) : number_in(cells[column], line, column);
     }
     for (const size_t column : layout_.blanks)
       require(cells[column].empty(), "line {} has a value in column {}, which was empty", line, column + 1);
@@ -131,7 +141,7 @@ class TableReader {
     const std::optional<double> number = parse_number(cell);
     if (!number || !(std::abs(*number) <= FLT_MAX))
       fail("{} is {}", place(), cell.empty() ? "missing" : "not a finite number");
-    if (cell.size() <= 3 && *number == std::floor(*number) && *number >= 10) return static_cast<float>(*number);
+
     if (const size_t comma = cell.find(','); comma != std::string_view::npos) {
       const size_t digits = cell.find_first_not_of("+-");
       const bool could_group = cell.size() == comma + 4 && comma - digits <= 3 && cell[digits] != '0';
