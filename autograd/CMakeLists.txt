@@ -6,6 +6,9 @@ find_path(BACKTAPE_HIGHWAY_DIR hwy/highway.h REQUIRED)  # only its headers are u
 backtape_glob(sources *.cpp ops/*.cpp tools/*.cpp kernels/*.cpp)
 backtape_library(autograd ${sources})
 target_link_libraries(backtape_autograd PUBLIC fmt::fmt PRIVATE Threads::Threads)
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND NOT BACKTAPE_SANITIZE)
+  set_target_properties(backtape_autograd PROPERTIES UNITY_BUILD OFF)  # in joined files GCC inlines less
+endif()
 
 # Compiles kernels/simd for one instruction set. Eigen gets a namespace of its own there, so that the
 # linker cannot merge it with a user's copy that was built for another.
