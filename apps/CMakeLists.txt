@@ -4,6 +4,9 @@ find_package(OpenSSL REQUIRED COMPONENTS Crypto)
 find_package(Eigen3 REQUIRED NO_MODULE)
 find_package(nlohmann_json REQUIRED)
 
+if(BACKTAPE_SANITIZE)
+  add_compile_options(-O0)  # optimizing the instrumented argument and JSON parsers takes minutes
+endif()
 if(BUILD_SHARED_LIBS)
   set(CMAKE_INSTALL_RPATH $ORIGIN/../${CMAKE_INSTALL_LIBDIR})
 endif()
