@@ -37,7 +37,7 @@ class LabelColumn {
       fault = admit(cell, line);
       known = numbers_.emplace(cell, std::ssize(numbers_)).first;
     }
-    indices_.push_back(known->second);
+    indices_.push_back(static_cast<std::int32_t>(known->second));
   }
 
   /// How many it would give; none if it is unfit, or if its values hardly repeat, as a measurement's do.
@@ -72,7 +72,7 @@ class LabelColumn {
   std::map<std::string, int64_t, std::less<>> numbers_;
   std::map<std::string, std::string> spellings_;
   std::vector<std::string> names_;
-  std::vector<int64_t> indices_;
+  std::vector<std::int32_t> indices_;  // half the memory, for tables of very many short rows
 };
 
 class TableReader {

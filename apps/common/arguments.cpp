@@ -68,7 +68,8 @@ int run(CLI::App& program, Console& console, int argc, const char* const* argv, 
     return program.exit(error) == 0 ? 0 : 2;
   } catch (const std::exception& error) {
     console.clear_bar();
-    fmt::print(stderr, "{}: {}\n", program.get_name(), printable(error.what()));
+    const bool lacks_memory = dynamic_cast<const std::bad_alloc*>(&error) != nullptr;
+    fmt::print(stderr, "{}: {}\n", program.get_name(), lacks_memory ? "out of memory" : printable(error.what()));
     return dynamic_cast<const UsageError*>(&error) != nullptr ? 2 : 1;
   }
 }
