@@ -9,7 +9,7 @@ namespace {
 std::atomic<int64_t> calls = 0;
 }
 
-// NOLINTBEGIN(bugprone-reserved-identifier,readability-inconsistent-declaration-parameter-name)
+// NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
 extern "C" {
 void* __libc_malloc(size_t size);
 void* __libc_calloc(size_t count, size_t size);
@@ -25,7 +25,7 @@ int posix_memalign(void** block, size_t alignment, size_t size) noexcept {
   return *block == nullptr ? ENOMEM : 0;
 }
 }
-// NOLINTEND(bugprone-reserved-identifier,readability-inconsistent-declaration-parameter-name)
+// NOLINTEND(readability-inconsistent-declaration-parameter-name)
 
 namespace backtape {
 namespace {
