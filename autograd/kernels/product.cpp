@@ -57,11 +57,31 @@ void multiply_in_stretches(DType type, const Product& product, int64_t stretches
   of(type).copy(product.m, product.n, product.c, {total, product.n});
 }
 
+/// A single column would leave most lanes of the tile idle. Returns false if there is no better way.
+bool multiply_by_column(DType type, const Product& p) {
+  if (p.row_offsets != nullptr || p.m == 1 || p.k < 16) return false;
+  if (p.a.column_stride == 1 && p.b.row_stride == 1) {
+    parallel_for(p.m, p.m * (p.k / 4 + 10), [&](int64_t begin, int64_t end) {
+      of(type).multiply_vector(part_of(p, element_size(type), {begin, end}, {0, 1}, {0, p.k}));
+    });
+    return true;
+  }
+  if (p.a.row_stride != 1 || p.c.row_stride != 1 || p.bias != nullptr) return false;
+  multiply(type, {.m = 1,
+                  .n = p.m,
+                  .k = p.k,
+                  .a = p.b.turned(),
+                  .b = p.a.turned(),
+                  .c = {p.c.data, p.m},
+                  .accumulates = p.accumulates});
+  return true;
+}
+
 }  // namespace
 
 void multiply(DType type, const Product& product) {
   const auto [m, n, k] = std::tuple(product.m, product.n, product.k);
-  if (m == 0 || n == 0) return;
+  if (m == 0 || n == 0 || (n == 1 && multiply_by_column(type, product))) return;
   const int64_t cycles = product_cycles(type, m, n, k);
   if (cycles < 2 * kCyclesPerShare) return of(type).multiply(product);
 

@@ -115,6 +115,16 @@ class BlockMapper {
   std::array<Buffered, kMaxArrays> buffered_;
 };
 
+void map_contiguous(const Map& function, int64_t count, std::span<const Array> arrays) {
+  constexpr int64_t kStep = 64;  // so that threads share no cache line
+  parallel_for(ceil_div(count, kStep), count * function.cycles_per_8 / 8, [&](int64_t begin, int64_t end) {
+    std::array<void*, kMaxArrays> starts{};
+    for (size_t i = 0; i < arrays.size(); ++i)
+      starts[i] = arrays[i].data + begin * kStep * element_size(arrays[i].type);
+    function.kernel(std::min(end * kStep, count) - begin * kStep, starts[0], &starts[1], function.parameter);
+  });
+}
+
 }  // namespace
 
 void map(const Map& function, const Shape& shape, std::span<const Array> arrays) {
@@ -124,6 +134,11 @@ void map(const Map& function, const Shape& shape, std::span<const Array> arrays)
   const int64_t row_axis = loops.sizes.size() - 2;
   const int64_t rows = loops.sizes[row_axis];
   const int64_t columns = loops.sizes.back();
+  const auto is_plain = [&](const Shape& strides) { return strides.back() == 1; };
+  if (columns == count && function.kernel != nullptr &&
+      std::ranges::all_of(std::span(loops.strides).first(arrays.size()), is_plain)) {
+    return map_contiguous(function, count, arrays);
+  }
   const int64_t widest = loops.transposing ? std::max(kTransposedColumns, kBlockElements / rows) : kBlockElements;
   const int64_t block_columns = std::min(columns, widest);
   const int64_t block_rows = std::min(rows, kBlockElements / block_columns);
@@ -181,7 +196,7 @@ void reduce(Reduction reduction, DType type, int64_t outer, int64_t length, int6
       }
     }
   });
-  if (pieces > 1) reduce(reduction, type, outer, pieces, inner, results, out);
+  if (pieces > 1) reduce(of_parts(reduction), type, outer, pieces, inner, results, out);
 }
 
 }  // namespace backtape::kernels

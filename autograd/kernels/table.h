@@ -14,7 +14,10 @@ enum class Unary : std::uint8_t {
 };
 
 enum class Binary : std::uint8_t { Add, Sub, Mul, Div, Pow, Minimum, Maximum, Eq, Ne, Lt, Le, Count };
-enum class Reduction : std::uint8_t { Sum, Min, Max, Count };
+enum class Reduction : std::uint8_t { Sum, SumOfSquares, Min, Max, Count };
+
+/// The reduction that joins the results of another's parts.
+constexpr Reduction of_parts(Reduction first) { return first == Reduction::SumOfSquares ? Reduction::Sum : first; }
 
 /// out[i] = f(in[0][i], in[1][i], ...) over contiguous arrays; `out` may be one of the inputs.
 using MapKernel = void (*)(int64_t count, void* out, const void* const* in, double parameter);
@@ -24,6 +27,8 @@ struct Block {
   void* data = nullptr;
   int64_t row_stride = 0;
   int64_t column_stride = 1;
+
+  Block turned() const { return {data, column_stride, row_stride}; }
 };
 
 /// c[m, n] = a[m, k] b[k, n] + bias[n].
@@ -122,6 +127,7 @@ struct Kernels {
   By<DType, MapKernel, kDTypeCount> cast_to;
   By<DType, MapKernel, kDTypeCount> scale_to;  // a cast to a float type, times the parameter
   MapKernel where = nullptr;                   // of (bool, a, b)
+  MapKernel clamp = nullptr;                   // of (x, low, high)
   void (*copy)(int64_t rows, int64_t columns, Block to, Block from) = nullptr;
 
   /// Reduce a [rows, columns] block with adjacent columns to one value a row, or one a column.
@@ -130,6 +136,8 @@ struct Kernels {
   By<Reduction, Reduce> reduce_each_column;
 
   void (*multiply)(const Product& product) = nullptr;
+  /// For n = 1, where b and each row of a are contiguous.
+  void (*multiply_vector)(const Product& product) = nullptr;
 
   /// Over contiguous rows; `out` may be an input. The gradients take the forward result.
   void (*softmax)(int64_t rows, int64_t columns, const void* in, void* out, bool log) = nullptr;

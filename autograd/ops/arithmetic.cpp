@@ -2,6 +2,9 @@
 #include <backtape/autograd/ops/promotion.h>
 #include <backtape/autograd/ops/raw.h>
 
+#include <algorithm>
+#include <cmath>
+
 namespace backtape {
 namespace {
 
@@ -42,6 +45,12 @@ Tensor extremum(const char* name, Binary op, const Operand& first, const Operand
     });
   };
   return record(name, pair.compute(op), share_of(pair.a(), pair.b()), share_of(pair.b(), pair.a()));
+}
+
+Tensor between(const Tensor& x, const Operand& low, const Operand& high) {
+  const DType type = std::max(detail::result_type(x, low), detail::result_type(x, high));
+  return detail::map(type, {kernels::of(type).clamp}, x.to(type), *detail::Promoted(low, type),
+                     *detail::Promoted(high, type));
 }
 
 }  // namespace
@@ -92,6 +101,14 @@ Tensor pow(const Operand& base, const Operand& exponent) {
     if (power == -0.5) return rsqrt(x);
     if (power == -1) return 1 / x;
   }
+  if (base.tensor == nullptr && base.number.real() > 0) {
+    Tensor result = pair.compute(Binary::Pow, 100);
+    Saved y = save_for(pair.b(), result);
+    return record("pow", std::move(result),
+                  wrt(pair.b(), [y = std::move(y), slope = std::log(base.number.real())](const Tensor& grad) {
+                    return grad * *y * slope;
+                  }));
+  }
   // The limits at a base of 0 are taken before anything is computed, so that higher derivatives are finite
   // too.
   return record("pow", pair.compute(Binary::Pow, 100),
@@ -124,9 +141,8 @@ Tensor clamp(const Input& x, std::optional<Scalar> low, std::optional<Scalar> hi
   const OpScope scope("clamp", x.where);
   require(low || high, "needs at least one bound");
   require(!low || !high || low->real() <= high->real(), "the lower bound is above the upper, or one is NaN");
-  Tensor result = x.detach();
-  if (low) result = maximum(result, *low);
-  if (high) result = minimum(result, *high);
+  const Tensor values = x.detach();
+  Tensor result = !high ? maximum(values, *low) : !low ? minimum(values, *high) : between(values, *low, *high);
   Saved y = save_for(x, result);
   return record("clamp", std::move(result), wrt(x, [x = save_for(x, x), y = std::move(y)](const Tensor& grad) {
                   return where(*x == *y, grad, 0);

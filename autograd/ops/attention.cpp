@@ -59,7 +59,7 @@ class Head {
 
   /// The keys' and values' gradients start as zeros.
   void backward(int64_t head, const Tensor& grad, const std::array<Tensor, 3>& out) {
-    kernels_.copy(value_width_, all_.keys(), {turned_values_, all_.keys()}, turned(rows_of(all_.value, head)));
+    kernels_.copy(value_width_, all_.keys(), {turned_values_, all_.keys()}, rows_of(all_.value, head).turned());
     for_each_band(head, [&](int64_t first, int64_t rows, int64_t seen) {
       const Block upstream = rows_of(grad, head, first);
       kernels_.multiply({.m = seen,
@@ -99,7 +99,6 @@ class Head {
     const int64_t offset = detail::offset_of(head, x.shape().part(0, x.dim() - 2), x.strides()) + first * row_stride;
     return {detail::data<T>(x) + offset, row_stride, x.strides().back()};
   }
-  static Block turned(const Block& block) { return {block.data, block.column_stride, block.row_stride}; }
 
   void scale(T* values, int64_t count) const {
     const void* const in = values;
@@ -108,7 +107,7 @@ class Head {
 
   /// Calls `body(first query, queries, keys that they see)` with their weights ready.
   void for_each_band(int64_t head, const auto& body) {
-    kernels_.copy(width_, all_.keys(), {turned_keys_, all_.keys()}, turned(rows_of(all_.key, head)));
+    kernels_.copy(width_, all_.keys(), {turned_keys_, all_.keys()}, rows_of(all_.key, head).turned());
     scale(turned_keys_, width_ * all_.keys());
     for (int64_t first = 0; first < all_.queries(); first += band_) {
       const int64_t rows = std::min(band_, all_.queries() - first);

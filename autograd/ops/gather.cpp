@@ -42,13 +42,15 @@ void add_slices(const Tensor& target, int64_t axis, const Tensor& indices, const
   const int64_t* const index = data<int64_t>(indices);
   const kernels::MapKernel add = kernels::of(target.dtype()).binary[kernels::Binary::Add];
   with_type(target.dtype(), [&]<class T>() {
-    kernels::parallel_for(around.outer * around.length, source.numel() / 2, [&](int64_t begin, int64_t end) {
+    T* const sums = data<T>(target);
+    const T* const slices = data<T>(terms);
+    kernels::parallel_for(around.outer * around.length, source.numel() / 2, [=](int64_t begin, int64_t end) {
       for (int64_t plane = begin / around.length; plane * around.length < end; ++plane) {
         for (int64_t i = 0; i < count; ++i) {
           const int64_t slot = plane * around.length + index[i];
           if (slot < begin || slot >= end) continue;
-          T* const to = data<T>(target) + slot * around.inner;
-          const T* const from = data<T>(terms) + (plane * count + i) * around.inner;
+          T* const to = sums + slot * around.inner;
+          const T* const from = slices + (plane * count + i) * around.inner;
           if (around.inner == 1) {
             *to = static_cast<T>(*to + *from);
           } else {
@@ -60,11 +62,17 @@ void add_slices(const Tensor& target, int64_t axis, const Tensor& indices, const
   });
 }
 
-/// Calls `visit(place in the indexed array, place in the index)` for each index; both are row-major.
-void for_each_index(const Tensor& indices, int64_t axis, int64_t length, const auto& visit) {
-  const AroundAxis around(indices.shape(), axis);
+/// Calls `visit(place in the indexed array, place in the index)` for each index; both lie in one order.
+void for_each_index(const Tensor& indices, AroundAxis around, int64_t length, const auto& visit) {
   const int64_t* const index = data<int64_t>(indices);
-  kernels::parallel_for(around.outer * around.inner, 3 * indices.numel(), [&](int64_t begin, int64_t end) {
+  kernels::parallel_for(around.outer * around.inner, 3 * indices.numel(), [=](int64_t begin, int64_t end) {
+    if (around.inner == 1) {  // the common last axis
+      for (int64_t plane = begin; plane < end; ++plane) {
+        for (int64_t at = plane * around.length; at < (plane + 1) * around.length; ++at)
+          visit(plane * length + index[at], at);
+      }
+      return;
+    }
     for (int64_t plane = begin / around.inner; plane * around.inner < end; ++plane) {
       const int64_t first = std::max<int64_t>(begin - plane * around.inner, 0);
       const int64_t last = std::min(end - plane * around.inner, around.inner);
@@ -76,6 +84,23 @@ void for_each_index(const Tensor& indices, int64_t axis, int64_t length, const a
       }
     }
   });
+}
+
+Tensor gathered(const Tensor& x, int64_t axis, const Tensor& indices) {
+  // Either x or the indices must be copied into the other's memory order, and the smaller one is.
+  const Shape order = 4 * indices.numel() < x.numel() ? detail::memory_order(x.shape(), x.strides())
+                                                      : detail::order_with_last(x.dim(), x.dim() - 1);
+  const Tensor source = detail::in_order(x, order);
+  const Tensor places = detail::in_order(indices, order);
+  Tensor result = detail::allocate(indices.shape(), detail::strides_in_order(indices.shape(), order), x.dtype());
+  Shape in_memory;
+  for (const int64_t next : order) in_memory.push_back(indices.shape()[next]);
+  const AroundAxis around(in_memory, std::ranges::find(order, axis) - order.begin());
+  with_type(x.dtype(), [&]<class T>() {
+    for_each_index(places, around, x.shape()[axis],
+                   [from = data<T>(source), to = data<T>(result)](int64_t place, int64_t at) { to[at] = from[place]; });
+  });
+  return result;
 }
 
 /// The corner of x that an index covers along all axes but one.
@@ -110,8 +135,13 @@ Tensor detail::checked_indices(const Tensor& index, int64_t size, const char* no
   require(index.dtype() == kInt64 || index.dtype() == kUInt8, "each {} must be an integer, and the {} tensor is {}",
           noun, index.shape(), index.dtype());
   Tensor indices = row_major(index.to(kInt64));
-  for (const int64_t value : indices.span<int64_t>()) {
-    require(value >= 0 && value < size, "{} {} is out of range: it must be at least 0 and below {}", noun, value, size);
+  // The top bit of either number marks a fault. A loop without branches is vectorized.
+  std::uint64_t faults = 0;
+  const std::span<const int64_t> values = indices.span<int64_t>();
+  for (const std::uint64_t value : values) faults |= value | (size - 1 - value);
+  if (faults >> 63 != 0) {
+    fail("{} {} is out of range: it must be at least 0 and below {}", noun,
+         *std::ranges::find_if(values, [size](int64_t value) { return value < 0 || value >= size; }), size);
   }
   return indices;
 }
@@ -146,14 +176,8 @@ Tensor gather(const Input& x, int64_t axis, const Tensor& index) {
   const OpScope scope("gather", x.where);
   axis = detail::wrap_axis(axis, x.shape());
   const Tensor part = corner(x, index, axis);
-  const Tensor source = detail::row_major(part);
   const Tensor indices = detail::checked_indices(index, x.shape()[axis]);
-  Tensor result = detail::allocate(index.shape(), x.dtype());
-  with_type(x.dtype(), [&]<class T>() {
-    for_each_index(indices, axis, x.shape()[axis],
-                   [from = data<T>(source), to = data<T>(result)](int64_t place, int64_t at) { to[at] = from[place]; });
-  });
-  return record("gather", std::move(result),
+  return record("gather", gathered(part, axis, indices),
                 wrt(part, [axis, shape = part.shape(), index = save(indices)](const Tensor& grad) {
                   return scatter_add(lazy_zeros(shape, grad.dtype()), axis, *index, grad);
                 }));
@@ -173,7 +197,7 @@ Tensor scatter_add(const Input& x, int64_t axis, const Tensor& index, const Tens
   const Tensor indices = detail::checked_indices(index, x.shape()[axis]);
   Tensor result = row_major_copy(x);
   with_type(x.dtype(), [&]<class T>() {
-    for_each_index(indices, axis, x.shape()[axis],
+    for_each_index(indices, {indices.shape(), axis}, x.shape()[axis],
                    [from = data<T>(terms), to = data<T>(result)](int64_t place, int64_t at) {
                      to[place] = static_cast<T>(to[place] + from[at]);
                    });
@@ -208,11 +232,21 @@ Tensor nonzero(const Input& x) {
   for (int64_t i = 0; i < mask.numel(); next += static_cast<int>(flags[i++])) *next = i;
   if (x.dim() == 1) return detail::alias(places, {count, 1}, {1, 1});
   Tensor result = detail::allocate({count, x.dim()}, kInt64);
-  for (int64_t i = 0; i < count; ++i) {
-    int64_t rest = data<int64_t>(places)[i];
-    for (int64_t axis = x.dim() - 1; axis >= 0; rest /= x.shape()[axis--]) {
-      data<int64_t>(result)[i * x.dim() + axis] = rest % x.shape()[axis];
+  // The coordinates move on like an odometer, which divides only when a wheel overflows.
+  const Shape sizes = x.shape();
+  Shape wheels = Shape::filled(x.dim(), 0);
+  auto* out = data<int64_t>(result);
+  int64_t reached = 0;
+  for (const int64_t place : places.span<int64_t>().first(x.dim() > 0 ? count : 0)) {
+    wheels.back() += place - std::exchange(reached, place);
+    for (int64_t axis = sizes.size() - 1; axis >= 0; --axis) {
+      if (wheels[axis] >= sizes[axis]) {
+        wheels[axis - 1] += wheels[axis] / sizes[axis];
+        wheels[axis] %= sizes[axis];
+      }
+      out[axis] = wheels[axis];
     }
+    out += sizes.size();
   }
   return result;
 }

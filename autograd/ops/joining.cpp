@@ -8,10 +8,10 @@
 namespace backtape {
 namespace {
 
-/// Each element's column less its row.
-Tensor diagonal_numbers(const Tensor& x) {
+/// For each row, the column at which a diagonal crosses it.
+Tensor diagonal_columns(const Tensor& x, int64_t diagonal) {
   require(x.dim() >= 2, "needs a matrix or a batch of them, and got {}", x.shape());
-  return arange(x.size(-1)) - arange(x.size(-2)).unsqueeze(1);
+  return arange(x.size(-2)).unsqueeze(1) + std::clamp(diagonal, -x.size(-2), x.size(-1));
 }
 
 }  // namespace
@@ -160,12 +160,14 @@ Tensor flip(const Input& x, const Shape& axes) {
 
 Tensor tril(const Input& x, int64_t diagonal) {
   const OpScope scope("tril", x.where);
-  return masked_fill(x, diagonal_numbers(x) > diagonal, 0);
+  const Tensor last = diagonal_columns(x, diagonal);
+  return masked_fill(x, arange(x.size(-1)) > last, 0);
 }
 
 Tensor triu(const Input& x, int64_t diagonal) {
   const OpScope scope("triu", x.where);
-  return masked_fill(x, diagonal_numbers(x) < diagonal, 0);
+  const Tensor first = diagonal_columns(x, diagonal);
+  return masked_fill(x, arange(x.size(-1)) < first, 0);
 }
 
 }  // namespace backtape

@@ -54,6 +54,7 @@ Tensor reduce(Reduction reduction, const Tensor& x, const Plan& plan) {
     if (length == 1 || (next != order.end() && plan.kept[*next] == 1)) continue;
     Tensor smaller = detail::allocate({outer * inner}, x.dtype());
     kernels::reduce(reduction, x.dtype(), outer, length, inner, detail::data(values), detail::data(smaller));
+    reduction = kernels::of_parts(reduction);
     values = std::move(smaller);
     length = 1;
   }
@@ -70,6 +71,13 @@ Tensor extreme(const char* name, Reduction reduction, const Input& x, const Axes
                   const Tensor winners = (*x == y->reshape(kept)).to(grad.dtype());
                   return winners * (grad.reshape(kept) / sum_to(winners, kept));
                 }));
+}
+
+Tensor sum_of_squares(const Tensor& x, const Axes& axes, bool keepdim) {
+  const Plan plan(x.shape(), axes, keepdim);
+  if (plan.count == 1) return sum(square(x), axes, keepdim);
+  return record("sum_of_squares", reduce(Reduction::SumOfSquares, x, plan),
+                wrt(x, [x = save(x), kept = plan.kept](const Tensor& grad) { return *x * (2 * grad.reshape(kept)); }));
 }
 
 /// The p-th root, with a gradient of 0 instead of infinity at zero.
@@ -159,7 +167,8 @@ Tensor logsumexp(const Input& x, const Axes& axes, bool keepdim) {
 Tensor var(const Input& x, const Axes& axes, VarianceOptions options) {
   const OpScope scope("var", x.where);
   const int64_t count = Plan(x.shape(), axes, true).count;
-  return sum(square(x - mean(x, axes, true)), axes, options.keepdim) / std::max<int64_t>(count - options.correction, 0);
+  return sum_of_squares(x - mean(x, axes, true), axes, options.keepdim) /
+         std::max<int64_t>(count - options.correction, 0);
 }
 
 Tensor std(const Input& x, const Axes& axes, VarianceOptions options) {
@@ -172,7 +181,7 @@ Tensor norm(const Input& x, double p, const Axes& axes, bool keepdim) {
   detail::require_floating(x);
   require(p > 0, "p must be above 0, and is {}", p);
   if (p == 1) return sum(abs(x), axes, keepdim);
-  if (p == 2) return root(sum(square(x), axes, keepdim), 2);
+  if (p == 2) return root(sum_of_squares(x, axes, keepdim), 2);
   if (std::isinf(p)) return amax(abs(x), axes, keepdim);
   return root(sum(root(abs(x), 1 / p), axes, keepdim), p);
 }

@@ -1,7 +1,4 @@
-"""Times the op table beside LibTorch, forward and backward: sweep.py [float32 | float64] [PATTERN]
-
-Rows whose PyTorch expression is not also C++ are left out, and named.
-"""
+"""Times the op table beside LibTorch, forward and backward: sweep.py [float32 | float64] [PATTERN]"""
 
 import re
 import statistics
@@ -28,25 +25,48 @@ SPELLINGS = {
     "None": "{}",
 }
 
+# The rows whose PyTorch expression has no direct spelling in C++.
+BY_HAND = {
+    "slice": "x.slice(0, 1).slice(1, 0, -1, 2)",
+    "select": "x.select(-1, -1).unsqueeze(-1)",
+    "assign_slice": "x.clone().index_put_({Slice(), Slice(None, None, 2)}, y)",
+    "index_by_tensors": "x.index({y, z})",
+    "index_by_mask": "x.index({y})",
+    "conv2d_depthwise": "torch::conv2d(x, y, z, 1, 1, 1, y.size(0))",
+    "batch_norm": "torch::batch_norm(x, y, z, {}, {}, true, 0.1, 1e-5, false)",
+    "batch_norm_images": "torch::batch_norm(x, y, z, {}, {}, true, 0.1, 1e-5, false)",
+    "batch_norm_eval": "torch::batch_norm(x, w, v, y, z, false, 0.1, 1e-5, false)",
+    "lstm_recurrence": "lstm_recurrence(x, y, z, w)",
+    "embedding": "torch::embedding(x, y)",
+    "attention_causal": "torch::scaled_dot_product_attention(x, y, z, {}, 0, true)",
+    "attention_masked": "torch::scaled_dot_product_attention(x, y, z, w, 0, false, 0.3)",
+    "cross_entropy_options": "torch::cross_entropy_loss(x, y, z, Mean, 1, 0.2)",
+    "cross_entropy_soft": "torch::cross_entropy_loss(x, y, z, Mean, -100, 0.2)",
+    "cross_entropy_grid": "torch::cross_entropy_loss(x, y, {}, kEach)",
+    "nll_loss": "torch::nll_loss(x, y, z, Sum)",
+    "binary_cross_entropy": "torch::binary_cross_entropy_with_logits(x, y, z, w)",
+    "mse_loss": "torch::mse_loss(x, y)",
+    "l1_loss": "torch::l1_loss(x, y, Sum)",
+    "huber_loss": "torch::huber_loss(x, y, kEach, 0.8)",
+    "multi_margin_loss": "torch::multi_margin_loss(x, y, 1, 0.7, {}, kEach)",
+}
 
-def as_cpp(expression: str) -> str | None:
+
+def as_cpp(expression: str) -> str:
     for pattern, replacement in SPELLINGS.items():
         expression = re.sub(pattern, replacement, expression)  # type: ignore[call-overload]
-    return None if re.search(r"F\.|\w=|[xy]\[| if |assigned|lstm", expression) else expression
+    return expression
 
 
 def libtorch_times(dtype: str, pattern: str) -> dict[str, float]:
-    calls, skipped = [], set()
+    calls = []
     for size in SIZES:
         for row in json_lines(BUILD / "tests/table/list_cases", *map(str, size)):
-            if (expression := as_cpp(row["torch"])) is None:
-                skipped.add(row["op"])
-                continue
+            expression = BY_HAND.get(row["op"]) or as_cpp(row["torch"])
             inputs = ", ".join(
                 f"{{{{{str(shape)[1:-1]}}}, {low}, {high}, '{kind}'}}" for shape, low, high, kind in row["inputs"]
             )
             calls.append(f'ROW("op/{row["op"]}/{"x".join(map(str, size))}", ({expression}), {inputs});\n')
-    print("left out:", *sorted(skipped))
     source, text = HOME / "sweep.cpp", (HERE / "sweep.cpp.in").read_text().replace("@ROWS@", "".join(calls))
     if not source.exists() or source.read_text() != text:
         source.write_text(text)

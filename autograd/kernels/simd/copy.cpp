@@ -5,19 +5,53 @@
 namespace backtape::kernels::BACKTAPE_ISA {
 namespace {
 
-HWY_INLINE void transpose_4x4(const float* from, int64_t from_stride, float* to, int64_t to_stride) {
-  const hn::Full128<float> tag;
-  const auto zip = [&](auto a, auto b, auto& low, auto& high) {
-    low = hn::InterleaveLower(tag, a, b);
-    high = hn::InterleaveUpper(tag, a, b);
-  };
-  hn::Vec<hn::Full128<float>> half[4];
-  hn::Vec<hn::Full128<float>> whole[4];
-  zip(hn::LoadU(tag, from), hn::LoadU(tag, from + 2 * from_stride), half[0], half[1]);
-  zip(hn::LoadU(tag, from + from_stride), hn::LoadU(tag, from + 3 * from_stride), half[2], half[3]);
-  zip(half[0], half[2], whole[0], whole[1]);
-  zip(half[1], half[3], whole[2], whole[3]);
-  for (int i = 0; i < 4; ++i) hn::StoreU(whole[i], tag, to + i * to_stride);
+/// Turns a patch of 128 bits by one vector of `Tag`. Each half of a wide vector is turned on its own.
+template <class Tag, class T>
+HWY_INLINE void transpose_patch(const T* from, int64_t from_stride, T* to, int64_t to_stride) {
+  constexpr int kSide = 16 / sizeof(T);
+  const hn::Full128<T> half;
+  hn::Vec<Tag> rows[kSide];
+#pragma GCC unroll 16
+  for (int i = 0; i < kSide; ++i) {
+    const auto low = hn::LoadU(half, from + i * from_stride);
+    if constexpr (sizeof rows[i] == 16) {
+      rows[i] = low;
+    } else {
+      rows[i] = hn::Combine(Tag(), hn::LoadU(half, from + (kSide + i) * from_stride), low);
+    }
+  }
+#pragma GCC unroll 4
+  for (int round = 1; round < kSide; round *= 2) {
+    hn::Vec<Tag> zipped[kSide];
+#pragma GCC unroll 16
+    for (int i = 0; i < kSide; ++i) {
+      zipped[i] = i % 2 == 0 ? hn::InterleaveLower(Tag(), rows[i / 2], rows[(i + kSide) / 2])
+                             : hn::InterleaveUpper(Tag(), rows[i / 2], rows[(i - 1 + kSide) / 2]);
+    }
+#pragma GCC unroll 16
+    for (int i = 0; i < kSide; ++i) rows[i] = zipped[i];
+  }
+#pragma GCC unroll 16
+  for (int i = 0; i < kSide; ++i) hn::StoreU(rows[i], Tag(), to + i * to_stride);
+}
+
+/// Returns false if the block is smaller than one patch. The last patches overlap those before them.
+template <class Tag, class T>
+bool transpose(int64_t rows, int64_t columns, const T* from, int64_t from_stride, T* to, int64_t to_stride) {
+  constexpr int64_t kHeight = 16 / sizeof(T);
+  constexpr int64_t kWidth = sizeof(hn::Vec<Tag>) / sizeof(T);
+  if (rows < kHeight || columns < kWidth) return false;
+  // A band uses up each cache line of the source before it can be evicted.
+  for (int64_t band = 0; band < rows; band += 4 * kHeight) {
+    for (int64_t j = 0; j < columns; j += kWidth) {
+      const int64_t column = smaller(j, columns - kWidth);
+      for (int64_t i = band; i < smaller(band + 4 * kHeight, rows); i += kHeight) {
+        const int64_t row = smaller(i, rows - kHeight);
+        transpose_patch<Tag>(from + column * from_stride + row, from_stride, to + row * to_stride + column, to_stride);
+      }
+    }
+  }
+  return true;
 }
 
 template <class T>
@@ -50,27 +84,13 @@ template <class T>
 void copy_block(int64_t rows, int64_t columns, Block to, Block from) {
   T* const out = static_cast<T*>(to.data);
   const T* const in = static_cast<const T*>(from.data);
-  int64_t done_rows = 0;
-  int64_t done_columns = 0;
-  if constexpr (std::same_as<T, float>) {
-    if (from.row_stride == 1 && from.column_stride > 1 && to.column_stride == 1) {
-      done_rows = rows / 4 * 4;
-      done_columns = columns / 4 * 4;
-      // Sixteen rows at a time use up each cache line of the source before it can be evicted.
-      for (int64_t band = 0; band < done_rows; band += 16) {
-        for (int64_t column = 0; column < done_columns; column += 4) {
-          for (int64_t row = band; row < smaller(band + 16, done_rows); row += 4) {
-            transpose_4x4(in + column * from.column_stride + row, from.column_stride,
-                          out + row * to.row_stride + column, to.row_stride);
-          }
-        }
-      }
-    }
+  if (from.row_stride == 1 && from.column_stride > 1 && to.column_stride == 1 &&
+      (transpose<hn::CappedTag<T, 32 / sizeof(T)>>(rows, columns, in, from.column_stride, out, to.row_stride) ||
+       transpose<hn::Full128<T>>(rows, columns, in, from.column_stride, out, to.row_stride))) {
+    return;
   }
-  for (int64_t row = done_columns == columns ? done_rows : 0; row < rows && columns > 0; ++row) {
-    const int64_t first = row < done_rows ? done_columns : 0;
-    copy_row(columns - first, out + row * to.row_stride + first * to.column_stride, to.column_stride,
-             in + row * from.row_stride + first * from.column_stride, from.column_stride);
+  for (int64_t row = 0; row < rows && columns > 0; ++row) {
+    copy_row(columns, out + row * to.row_stride, to.column_stride, in + row * from.row_stride, from.column_stride);
   }
 }
 

@@ -39,13 +39,21 @@ void map_elements(int64_t count, void* out, const void* const* in, double parame
   }(std::index_sequence_for<In...>());
 }
 
-template <class T, class Formula>
-MapKernel arithmetic(Formula /*formula*/) {
+template <class T, size_t>
+using Repeated = T;
+
+template <class T, class Formula, size_t... kInput>
+MapKernel arithmetic(Formula /*formula*/, std::index_sequence<kInput...> /*inputs*/) {
   if constexpr (std::floating_point<T>) {
-    return map_packs<T, Formula, 0, 1>;
+    return map_packs<T, Formula, kInput...>;
   } else {
-    return map_elements<Formula, T, T, T>;
+    return map_elements<Formula, T, Repeated<T, kInput>...>;
   }
+}
+
+template <class T, size_t kInputs = 2, class Formula>
+MapKernel arithmetic(Formula formula) {
+  return arithmetic<T>(formula, std::make_index_sequence<kInputs>());
 }
 
 template <class Out, class... In, class Formula>
@@ -77,19 +85,40 @@ int64_t power(int64_t base, int64_t exponent) {
 /// exp(y log x) in float64, which leaves float32 correctly rounded nearly always.
 [[gnu::flatten]] void power_of_floats(int64_t count, void* out, const void* const* in, double /*parameter*/) {
   using P = Pack<double>;
+  const hn::Rebind<float, P::Tag> narrow;
+  const auto* const bases = static_cast<const float*>(in[0]);
+  const auto* const exponents = static_cast<const float*>(in[1]);
   for_each_pack<double>(count, [&](int64_t start, int64_t lanes) {
-    const float* bases = static_cast<const float*>(in[0]) + start;
-    const float* exponents = static_cast<const float*>(in[1]) + start;
-    double x[P::kLanes] = {};
-    double y[P::kLanes] = {};
-    double result[P::kLanes];
-    for (int64_t i = 0; i < lanes; ++i) x[i] = bases[i], y[i] = exponents[i];
-    exp(P::load(y) * log(abs(P::load(x)))).store(result);
-    for (int64_t i = 0; i < lanes; ++i) {
-      const bool ordinary = x[i] > 0 && result[i] == result[i];
-      static_cast<float*>(out)[start + i] = static_cast<float>(ordinary ? result[i] : ::pow(x[i], y[i]));
+    const auto widened = [&](const float* from) -> P {
+      float values[P::kLanes] = {};
+      copy_few<P::kLanes>(lanes, values, from + start);
+      return hn::PromoteTo(P::Tag(), hn::LoadU(narrow, values));
+    };
+    const P x = widened(bases);
+    const P y = widened(exponents);
+    const P exponent = y * hn::Log(P::Tag(), x.raw);
+    float result[P::kLanes];
+    hn::StoreU(hn::DemoteTo(narrow, bounded_exp(exponent).raw), narrow, result);
+    const uint64_t rare = (!((x > 0) & (x <= FLT_MAX) & (exponent < 700))).bits();
+    for (int64_t i = 0; rare >> i != 0 && i < lanes; ++i) {
+      if ((rare >> i & 1) != 0) result[i] = ::powf(bases[start + i], exponents[start + i]);
     }
+    copy_few<P::kLanes>(lanes, static_cast<float*>(out) + start, result);
   });
+}
+
+/// Pixels become floats at every step of a training, and compilers widen bytes in too many moves.
+void scale_bytes(int64_t count, void* out, const void* const* in, double parameter) {
+  using P = Pack<float>;
+  const auto* const bytes = static_cast<const uint8_t*>(in[0]);
+  auto* const result = static_cast<float*>(out);
+  int64_t i = 0;
+  for (; i + P::kLanes <= count; i += P::kLanes) {
+    const auto whole =
+        hn::PromoteTo(hn::Rebind<int32_t, P::Tag>(), hn::LoadU(hn::Rebind<uint8_t, P::Tag>(), bytes + i));
+    (P::from_integers(whole) * parameter).store(result + i);
+  }
+  for (; i < count; ++i) result[i] = static_cast<float>(bytes[i]) * static_cast<float>(parameter);
 }
 
 template <class T, Domain kDomain, class Value, class Gradient>
@@ -143,6 +172,8 @@ void add_for(Table& table) {
   binary[Binary::Ne] = elementwise<bool, T, T>([](double, auto a, auto b) { return a != b; });
   binary[Binary::Lt] = elementwise<bool, T, T>([](double, auto a, auto b) { return a < b; });
   binary[Binary::Le] = elementwise<bool, T, T>([](double, auto a, auto b) { return a <= b; });
+  kernels.clamp =
+      arithmetic<T, 3>([](auto, auto x, auto low, auto high) { return where(x < low, low, where(x > high, high, x)); });
   kernels.where = elementwise<T, bool, T, T>([](double, uint8_t pick, auto a, auto b) { return pick != 0 ? a : b; });
 
   add_cast<T, bool>(kernels);
@@ -160,6 +191,7 @@ void add_elementwise(Table& table) {
   add_for<int64_t>(table);
   add_for<float>(table);
   add_for<double>(table);
+  table.of[kUInt8].scale_to[kFloat32] = scale_bytes;
 }
 
 }  // namespace backtape::kernels::BACKTAPE_ISA

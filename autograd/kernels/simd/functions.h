@@ -39,17 +39,43 @@ HWY_INLINE Pack<T> patched(Mask<T> ordinary, Pack<T> quick, Pack<T> x, double (*
   return HWY_LIKELY(ordinary.all()) ? quick : where(ordinary, quick, through_libm(x, exact));
 }
 
-/// exp for x <= 0 or NaN. Results too small to be normal numbers become 0.
+/// Σ square^i / (kFirst + 2i)! up to the order kLast: the even or the odd half of exp's series.
+template <int kFirst, int kLast, class T>
+HWY_INLINE Pack<T> alternate_terms(Pack<T> square, double factorial) {
+  if constexpr (kFirst + 2 > kLast) {
+    return 1 / factorial;
+  } else {
+    const Pack<T> later = alternate_terms<kFirst + 2, kLast>(square, factorial * (kFirst + 1) * (kFirst + 2));
+    return mul_add(later, square, Pack<T>(1 / factorial));
+  }
+}
+
+/// exp(x) = 2^n exp(r), with |r| <= ln 2 / 2, for results that do not overflow. Those too small to be normal
+/// numbers become 0. It takes half the time of the libraries' versions, which guard the whole range.
 template <class T>
-HWY_INLINE Pack<T> exp_of_negative(Pack<T> x) {
-  const Mask<T> vanishes = x < (kIsSingle<T> ? -87.0 : -708.0);
-  return where(vanishes, 0, through_eigen(where(vanishes, 0, x), [](const auto& a) { return a.exp(); }));
+HWY_INLINE Pack<T> bounded_exp(Pack<T> x) {
+  using P = Pack<T>;
+  constexpr int kFractionBits = kIsSingle<T> ? 23 : 52;
+  constexpr int kOrder = kIsSingle<T> ? 7 : 13;
+  // Adding this rounds to a whole number, and leaves the exponent of 2^n in the lowest bits.
+  constexpr double kRounder = kIsSingle<T> ? 0x1.8p23 + 127 : 0x1.8p52 + 1023;
+  // The first part of ln 2 is so short that n times it is exact.
+  constexpr double kLogHigh = kIsSingle<T> ? 0x1.62ep-1 : 0x1.62e42fee00000p-1;
+  constexpr double kLogLow = (0x1.62e42fee00000p-1 - kLogHigh) + 0x1.a39ef35793c76p-33;
+  const P rounded = mul_add(x, P(M_LOG2E), P(kRounder));
+  const P n = rounded - kRounder;
+  const P r = mul_add(n, P(-kLogLow), mul_add(n, P(-kLogHigh), x));
+  const P square = r * r;
+  const P tail = mul_add(alternate_terms<3, kOrder>(square, 6), r, alternate_terms<2, kOrder>(square, 2));
+  const auto bits = hn::BitCast(hn::RebindToUnsigned<typename P::Tag>(), rounded.raw);
+  const P power = hn::BitCast(typename P::Tag(), hn::ShiftLeft<kFractionBits>(bits));
+  return hn::IfThenZeroElse((x < (kIsSingle<T> ? -87.0 : -708.0)).raw, ((1 + mul_add(tail, square, r)) * power).raw);
 }
 
 template <class T>
 HWY_INLINE Pack<T> exp(Pack<T> x) {
   const Mask<T> ordinary = (abs(x) <= (kIsSingle<T> ? 87.0 : 708.0)) | (x < (kIsSingle<T> ? -104.0 : -746.0));
-  return patched(ordinary, exp_of_negative(x), x, ::exp);
+  return patched(ordinary, bounded_exp(x), x, ::exp);
 }
 
 template <class T>
@@ -71,15 +97,11 @@ HWY_INLINE Pack<T> expm1(Pack<T> x) {
 
 template <class T>
 HWY_INLINE Pack<T> sin(Pack<T> x) {
-  if constexpr (kIsSingle<T>)
-    return patched(abs(x) < 1e4, through_eigen(x, [](const auto& a) { return a.sin(); }), x, ::sin);
   return patched<T>(abs(x) < 1e4, hn::Sin(typename Pack<T>::Tag(), x.raw), x, ::sin);
 }
 
 template <class T>
 HWY_INLINE Pack<T> cos(Pack<T> x) {
-  if constexpr (kIsSingle<T>)
-    return patched(abs(x) < 1e4, through_eigen(x, [](const auto& a) { return a.cos(); }), x, ::cos);
   return patched<T>(abs(x) < 1e4, hn::Cos(typename Pack<T>::Tag(), x.raw), x, ::cos);
 }
 
@@ -101,7 +123,7 @@ HWY_INLINE Pack<T> erf(Pack<T> x) {
 
 template <class T>
 HWY_INLINE Pack<T> sigmoid(Pack<T> x) {
-  const Pack<T> small = exp_of_negative(-abs(x));
+  const Pack<T> small = bounded_exp(-abs(x));
   return where(x < 0, small, 1) / (1 + small);
 }
 

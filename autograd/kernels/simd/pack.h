@@ -15,6 +15,17 @@ constexpr int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 constexpr int64_t larger(int64_t a, int64_t b) { return a < b ? b : a; }
 constexpr int64_t steps(int64_t count, int64_t step) { return (count + step - 1) / step; }
 
+/// Copies fewer than 2 × kPiece elements as two pieces, which may overlap.
+template <int64_t kPiece, class T>
+HWY_INLINE void copy_few(int64_t count, T* to, const T* from) {
+  if (count >= kPiece) {
+    __builtin_memcpy(to, from, kPiece * sizeof(T));
+    if (kPiece > 1) __builtin_memcpy(to + count - kPiece, from + count - kPiece, kPiece * sizeof(T));
+  } else if constexpr (kPiece > 1) {
+    copy_few<kPiece / 2>(count, to, from);
+  }
+}
+
 template <class T>
 struct Mask;
 
@@ -23,8 +34,9 @@ struct Pack {
   using Tag = hn::ScalableTag<T>;
   using Vector = hn::Vec<Tag>;
   static constexpr int64_t kLanes = sizeof(Vector) / sizeof(T);
-  // On x86 from AVX2 on, masked moves touch only the chosen lanes; elsewhere they are emulated.
-  static constexpr bool kHasMaskedMoves = HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2;
+  // Elsewhere masked moves are emulated, and touch other lanes too. AMD's AVX2 store takes a dozen cycles.
+  static constexpr bool kHasMaskedLoads = HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2;
+  static constexpr bool kHasMaskedStores = HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3;
 
   Vector raw;
 
@@ -33,6 +45,13 @@ struct Pack {
   HWY_INLINE Pack(double value) : raw(hn::Set(Tag(), static_cast<T>(value))) {}
 
   static HWY_INLINE Pack splat(T value) { return hn::Set(Tag(), value); }
+  static HWY_INLINE Pack from_integers(hn::Vec<hn::Rebind<int32_t, Tag>> whole) {
+    if constexpr (sizeof(T) == 4) {
+      return hn::ConvertTo(Tag(), whole);
+    } else {
+      return hn::PromoteTo(Tag(), whole);
+    }
+  }
   static HWY_INLINE Mask<T> first(int64_t count) { return {hn::FirstN(Tag(), static_cast<size_t>(count))}; }
   static HWY_INLINE Pack load(const T* from) { return hn::LoadU(Tag(), from); }
   HWY_INLINE void store(T* to) const { hn::StoreU(raw, Tag(), to); }
@@ -40,18 +59,18 @@ struct Pack {
   /// Loads the first `count` lanes, and zeroes the others.
   static HWY_INLINE Pack load(const T* from, int64_t count) {
     if (count >= kLanes) return load(from);
-    if constexpr (kHasMaskedMoves) return hn::MaskedLoad(first(count).raw, Tag(), from);
+    if constexpr (kHasMaskedLoads) return hn::MaskedLoad(first(count).raw, Tag(), from);
     T lanes[kLanes] = {};
-    for (int64_t i = 0; i < count; ++i) lanes[i] = from[i];
+    copy_few<kLanes / 2>(count, lanes, from);
     return load(lanes);
   }
 
   HWY_INLINE void store(T* to, int64_t count) const {
     if (count >= kLanes) return store(to);
-    if constexpr (kHasMaskedMoves) return hn::BlendedStore(raw, first(count).raw, Tag(), to);
+    if constexpr (kHasMaskedStores) return hn::BlendedStore(raw, first(count).raw, Tag(), to);
     T lanes[kLanes];
     store(lanes);
-    for (int64_t i = 0; i < count; ++i) to[i] = lanes[i];
+    copy_few<kLanes / 2>(count, to, lanes);
   }
 
   HWY_INLINE T first_lane() const { return hn::GetLane(raw); }
@@ -65,6 +84,7 @@ struct Pack {
   friend HWY_INLINE Pack operator/(Pack a, Pack b) { return hn::Div(a.raw, b.raw); }
   friend HWY_INLINE Pack operator-(Pack a) { return hn::Neg(a.raw); }
   friend HWY_INLINE Mask<T> operator==(Pack a, Pack b) { return {hn::Eq(a.raw, b.raw)}; }
+  friend HWY_INLINE Mask<T> operator!=(Pack a, Pack b) { return !(a == b); }
   friend HWY_INLINE Mask<T> operator<(Pack a, Pack b) { return {hn::Lt(a.raw, b.raw)}; }
   friend HWY_INLINE Mask<T> operator<=(Pack a, Pack b) { return {hn::Le(a.raw, b.raw)}; }
   friend HWY_INLINE Mask<T> operator>(Pack a, Pack b) { return b < a; }

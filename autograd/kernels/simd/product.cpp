@@ -7,8 +7,8 @@
 namespace backtape::kernels::BACKTAPE_ISA {
 namespace {
 
-constexpr int64_t kMaxDepth = 256;           // a strip of `a` this deep stays in the first-level cache
-constexpr int64_t kPackedBytes = 192 << 10;  // and this much of `b` in the second
+constexpr int64_t kPackedBytes = 192 << 10;  // this much of `b` stays in the second-level cache
+constexpr int64_t kBandStrips = 8;           // of `a`, which pass each panel of `b` together
 constexpr int64_t kUnpackedRows = 20;
 
 /// Multiplies block by block. Each element of c sums its terms in an order that depends on k alone.
@@ -37,7 +37,7 @@ class Multiplier {
   static constexpr int64_t kLanes = Pack<T>::kLanes;
   static constexpr TileSet<T, Walk::Strided> kStrided{};
   static constexpr TileSet<T, Walk::Indexed> kIndexed{};
-  static constexpr TileSet<T, Walk::Listed, kSparseRows> kListed{};
+  static constexpr TileSet<T, Walk::Marked, kSparseRows> kMarked{};
   static constexpr T kZeros[kMaxTileVectors * kLanes] = {};
 
   struct Span {
@@ -76,12 +76,24 @@ class Multiplier {
       const int64_t width = smaller(panel_width_, columns.size - j);
       if (!is_packed(width)) continue;
       T* const panel = packs_all_ ? packed + j * depths.size : packed;
-      if (width % kLanes != 0) {
-        for (int64_t k = 0; k < depths.size; ++k) Pack<T>(0).store(panel + k * panel_width_ + width / kLanes * kLanes);
+      const Block from{b_at(depths.begin, columns.begin + j), p_.b.row_stride, p_.b.column_stride};
+      if (from.column_stride == 1) {
+        pack_rows(depths.size, width, static_cast<const T*>(from.data), panel);
+        continue;
       }
-      copy_block<T>(depths.size, width, {panel, panel_width_},
-                    {b_at(depths.begin, columns.begin + j), p_.b.row_stride, p_.b.column_stride});
+      for (int64_t k = 0; k < depths.size && width % kLanes != 0; ++k) {
+        Pack<T>(0).store(panel + k * panel_width_ + width / kLanes * kLanes);
+      }
+      copy_block<T>(depths.size, width, {panel, panel_width_}, from);
     }
+  }
+
+  void pack_rows(int64_t depth, int64_t width, const T* from, T* panel) const {
+    const int64_t from_step = p_.b.row_stride;
+    const int64_t step = panel_width_;
+    for_each_pack<T>(width, [&](int64_t i, int64_t lanes) {
+      for (int64_t k = 0; k < depth; ++k) Pack<T>::load(from + k * from_step + i, lanes).store(panel + k * step + i);
+    });
   }
 
   bool b_is_finite(Span columns, Span depths, const T* packed) const {
@@ -94,48 +106,66 @@ class Multiplier {
   void multiply_block(Span columns, Span depths, const T* packed) const {
     const bool indexed = p_.row_offsets != nullptr;
     const bool skips = sparse_ && b_is_finite(columns, depths, packed);
-    const auto& tiles = skips ? kListed.tiles : indexed ? kIndexed.tiles : kStrided.tiles;
-    T* const a = static_cast<T*>(p_.a.data) + (indexed ? 0 : depths.begin * p_.a.column_stride);
-    TermFinder<T, kMaxDepth> finder(a, p_.m, depths.size, p_.a);
+    const auto& by_size = skips ? kMarked.tiles : indexed ? kIndexed.tiles : kStrided.tiles;
     // A transposed strip touches one cache line for each k, which is worth avoiding if many panels reuse it.
     const bool packs_a = !indexed && !skips && p_.a.column_stride > 16 && columns.size >= 8 * panel_width_;
-    T packed_a[kMaxDepth * kMaxTileRows];
+    const bool is_first = depths.begin == 0 && !p_.accumulates;
     const int64_t full_rows = skips ? kSparseRows : tile_rows(vectors_);
+    const int64_t most_strips = skips ? Marks<T>::kStrips : columns.size <= panel_width_ ? p_.m : kBandStrips;
+    Marks<T> marks;
+    const Scratch packed_a(packs_a ? kBandStrips * depths.size * kMaxTileRows * int64_t{sizeof(T)} : 0);
 
-    Tile<T> tile;
-    tile.a_step = packs_a ? kMaxTileRows : p_.a.column_stride;
-    tile.a_offsets = indexed ? p_.column_offsets + depths.begin : nullptr;
-    tile.listed = finder.listed();
-    for (int64_t row = 0, rows = 0; row < p_.m; row += rows) {
+    Tiles<T> tiles;
+    tiles.depth = depths.size;
+    tiles.marks = marks.strips;
+    tiles.c_step = p_.c.row_stride;
+    tiles.addend_step = is_first ? 0 : tiles.c_step;
+    for (int64_t row = 0, rows = 0; row < p_.m; row += rows * tiles.count) {
       // The last two strips share their rows evenly, since a very low tile waits on its own sums.
-      const int64_t left = skips ? smaller(p_.m - row, finder.kBand - row % finder.kBand) : p_.m - row;
-      rows = left > full_rows && left < 2 * full_rows ? steps(left, 2) : smaller(left, full_rows);
-      if (packs_a) {
-        copy_block<T>(depths.size, smaller(kMaxTileRows, left), {packed_a, kMaxTileRows},
-                      {a + row * p_.a.row_stride, p_.a.column_stride, p_.a.row_stride});
-      }
-      for (int64_t r = 0; r < rows; ++r) {
-        tile.a[r] = packs_a ? packed_a + r : a + (indexed ? p_.row_offsets[row + r] : (row + r) * p_.a.row_stride);
-      }
-      tile.terms = skips ? finder.find(row, rows) : depths.size;
-      if (tile.terms == 0 && depths.begin > 0) continue;
+      const int64_t left = p_.m - row;
+      rows = left > full_rows && left < 2 * full_rows ? (left + 1) / 2 : smaller(left, full_rows);
+      tiles.count = left < 2 * full_rows ? 1 : smaller(most_strips, (left - (left % rows == 0 ? 0 : rows)) / rows);
+      aim_at_a(tiles, row, rows, depths.begin);
+      if (skips) marks.find(tiles.a, rows * tiles.count, depths.size, p_.a);
+      if (packs_a) pack_a(tiles, rows, left, static_cast<T*>(packed_a.data()));
       for (int64_t j = 0; j < columns.size; j += panel_width_) {
-        tile.columns = smaller(panel_width_, columns.size - j);
-        const bool from_packed = is_packed(tile.columns);
-        tile.b = from_packed ? packed + (packs_all_ ? j * depths.size : 0) : b_at(depths.begin, columns.begin + j);
-        tile.b_step = from_packed ? panel_width_ : p_.b.row_stride;
-        aim(tile, row, columns.begin + j, depths.begin == 0 && !p_.accumulates);
-        tiles[steps(tile.columns, kLanes) - 1][rows - 1](tile);
+        const int64_t column = columns.begin + j;
+        tiles.columns = smaller(panel_width_, columns.size - j);
+        const bool from_packed = is_packed(tiles.columns);
+        tiles.b = from_packed ? packed + (packs_all_ ? j * depths.size : 0) : b_at(depths.begin, column);
+        tiles.b_step = from_packed ? panel_width_ : p_.b.row_stride;
+        tiles.c = static_cast<T*>(p_.c.data) + row * tiles.c_step + column;
+        tiles.addend = !is_first ? tiles.c : p_.bias != nullptr ? static_cast<const T*>(p_.bias) + column : kZeros;
+        by_size[steps(tiles.columns, kLanes) - 1][rows - 1](tiles);
       }
     }
   }
 
-  HWY_INLINE void aim(Tile<T>& tile, int64_t row, int64_t column, bool is_first_block) const {
-    tile.c = static_cast<T*>(p_.c.data) + row * p_.c.row_stride + column;
-    tile.c_step = p_.c.row_stride;
-    const T* const bias = p_.bias != nullptr ? static_cast<const T*>(p_.bias) + column : kZeros;
-    tile.addend = is_first_block ? bias : tile.c;
-    tile.addend_step = is_first_block ? 0 : tile.c_step;
+  void aim_at_a(Tiles<T>& tiles, int64_t row, int64_t rows, int64_t depth) const {
+    tiles.a = static_cast<const T*>(p_.a.data);
+    if (p_.row_offsets != nullptr) {
+      tiles.row_offsets = p_.row_offsets + row;
+      tiles.depth_offsets = p_.column_offsets + depth;
+      return;
+    }
+    tiles.a += row * p_.a.row_stride + depth * p_.a.column_stride;
+    tiles.a_strip_step = rows * p_.a.row_stride;
+    tiles.a_row_step = p_.a.row_stride;
+    tiles.a_step = p_.a.column_stride;
+  }
+
+  /// Where `a` has them, it copies more rows than a strip's, to make whole vectors.
+  static void pack_a(Tiles<T>& tiles, int64_t rows, int64_t rows_left, T* packed) {
+    const int64_t strip_size = tiles.depth * kMaxTileRows;
+    for (int64_t strip = 0; strip < tiles.count; ++strip) {
+      copy_block<T>(tiles.depth, smaller(kMaxTileRows, rows_left - strip * rows),
+                    {packed + strip * strip_size, kMaxTileRows},
+                    {const_cast<T*>(tiles.a) + strip * tiles.a_strip_step, tiles.a_step, tiles.a_row_step});
+    }
+    tiles.a = packed;
+    tiles.a_strip_step = strip_size;
+    tiles.a_row_step = 1;
+    tiles.a_step = kMaxTileRows;
   }
 
   const Product& p_;
@@ -146,11 +176,26 @@ class Multiplier {
   bool packs_all_;
 };
 
+template <class T>
+[[gnu::flatten]] void multiply_vector(const Product& product) {
+  const Product p = product;
+  for (int64_t row = 0; row < p.m; ++row) {
+    const T* const a = static_cast<const T*>(p.a.data) + row * p.a.row_stride;
+    const Pack<T> sum = row_sum<T>(p.k, [&](int64_t i, int64_t lanes) {
+      return Pack<T>::load(a + i, lanes) * Pack<T>::load(static_cast<const T*>(p.b.data) + i, lanes);
+    });
+    T& c = static_cast<T*>(p.c.data)[row * p.c.row_stride];
+    c = sum.first_lane() + (p.accumulates ? c : p.bias != nullptr ? *static_cast<const T*>(p.bias) : 0);
+  }
+}
+
 }  // namespace
 
 void add_products(Table& table) {
   table.of[kFloat32].multiply = [](const Product& product) { Multiplier<float>(product).run(); };
   table.of[kFloat64].multiply = [](const Product& product) { Multiplier<double>(product).run(); };
+  table.of[kFloat32].multiply_vector = multiply_vector<float>;
+  table.of[kFloat64].multiply_vector = multiply_vector<double>;
 }
 
 }  // namespace backtape::kernels::BACKTAPE_ISA

@@ -16,25 +16,37 @@ HWY_INLINE V combine(V a, V b) {
   }
 }
 
+template <Reduction kReduction, class V>
+HWY_INLINE V term(V x) {
+  return kReduction == Reduction::SumOfSquares ? static_cast<V>(x * x) : x;
+}
+
 template <Reduction kReduction, class T>
 HWY_INLINE T reduce_row(const T* row, int64_t count) {
   using P = Pack<T>;
-  const P neutral = kReduction == Reduction::Sum ? P(0) : P::splat(row[0]);
-  P totals[4] = {neutral, neutral, neutral, neutral};
+  constexpr bool kIsSum = kReduction != Reduction::Min && kReduction != Reduction::Max;
+  // A minimum is the maximum of the negatives. NaN is tracked apart, which keeps the chains short.
+  Mask<T> has_nan = P::first(0);
+  const auto join = [](P a, P b) { return kIsSum ? a + b : quick_max(a, b); };
+  const auto load = [&](int64_t i, int64_t lanes) {
+    const P x = P::load(row + i, lanes);
+    if (kIsSum) return term<kReduction>(x);
+    has_nan = has_nan | (x != x);
+    const P value = kReduction == Reduction::Min ? -x : x;
+    return lanes == P::kLanes ? value : where(P::first(lanes), value, -INFINITY);
+  };
+  P total = kIsSum ? 0 : -INFINITY;
   int64_t start = 0;
   for (; start + 4 * P::kLanes <= count; start += 4 * P::kLanes) {
-    for (int i = 0; i < 4; ++i) totals[i] = combine<kReduction>(totals[i], P::load(row + start + i * P::kLanes));
+    const auto part = [&](int64_t i) { return load(start + i * P::kLanes, P::kLanes); };
+    for (int64_t line = 0; line < 4 * P::kLanes; line += 64 / sizeof(T))
+      __builtin_prefetch(row + start + line + 2048 / sizeof(T));
+    total = join(total, join(join(part(0), part(1)), join(part(2), part(3))));
   }
-  P total = neutral;
-  if (start > 0) {
-    total = combine<kReduction>(combine<kReduction>(totals[0], totals[1]), combine<kReduction>(totals[2], totals[3]));
-  }
-  for_each_pack<T>(count - start, [&](int64_t i, int64_t lanes) {
-    total = combine<kReduction>(total, where(P::first(lanes), P::load(row + start + i, lanes), neutral));
-  });
-  if constexpr (kReduction == Reduction::Sum) return total.lane_sum().first_lane();
-  if (!(total == total).all()) return NAN;
-  return (kReduction == Reduction::Max ? total.lane_max() : -(-total).lane_max()).first_lane();
+  for_each_pack<T>(count - start, [&](int64_t i, int64_t lanes) { total = join(total, load(start + i, lanes)); });
+  if (kIsSum) return total.lane_sum().first_lane();
+  if (!(!has_nan).all()) return NAN;
+  return (kReduction == Reduction::Min ? -total.lane_max() : total.lane_max()).first_lane();
 }
 
 template <Reduction kReduction, class T>
@@ -60,8 +72,9 @@ void reduce_each_column(int64_t rows, int64_t columns, const void* in, int64_t r
     const T* const band = values + first * row_stride;
     const int64_t height = smaller(8, rows - first);
     const auto reduce_band = [&](auto load) {
-      auto total = load(band);
-      for (int64_t r = 1; r < height; ++r) total = combine<kReduction>(total, load(band + r * row_stride));
+      auto total = term<kReduction>(load(band));
+      for (int64_t r = 1; r < height; ++r)
+        total = combine<kReduction>(total, term<kReduction>(load(band + r * row_stride)));
       return first == 0 ? total : combine<kReduction>(load(totals), total);
     };
     if constexpr (std::floating_point<T>) {
@@ -87,8 +100,8 @@ void add_reductions(Table& table) {
   add_for<uint8_t, Min, Max>(table.of[kBool]);
   add_for<uint8_t, Min, Max>(table.of[kUInt8]);
   add_for<int64_t, Sum, Min, Max>(table.of[kInt64]);
-  add_for<float, Sum, Min, Max>(table.of[kFloat32]);
-  add_for<double, Sum, Min, Max>(table.of[kFloat64]);
+  add_for<float, Sum, SumOfSquares, Min, Max>(table.of[kFloat32]);
+  add_for<double, Sum, SumOfSquares, Min, Max>(table.of[kFloat64]);
 }
 
 }  // namespace backtape::kernels::BACKTAPE_ISA

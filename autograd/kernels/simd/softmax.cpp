@@ -3,7 +3,92 @@
 namespace backtape::kernels::BACKTAPE_ISA {
 namespace {
 
-/// What a softmax over a band of rows leaves behind, one lane for each row.
+/// Rows that are shorter than two vectors take a lane each, which needs no sums across lanes.
+template <class T>
+class ShortRows {
+ public:
+  using P = Pack<T>;
+  static constexpr int64_t kColumnLimit = 2 * P::kLanes;
+
+  explicit ShortRows(int64_t columns) : columns_(columns) {}
+
+  /// Calls `body(first row, rows)` for each vector of rows, which it reads by column and overwrites.
+  template <class Body>
+  HWY_INLINE void transform(int64_t rows, const T* in, T* out, const Body& body) {
+    for (int64_t first = 0; first < rows; first += kRows) {
+      const int64_t height = smaller(kRows, rows - first);
+      for (int64_t c = 0; c < columns_; ++c) P(0).store(turned_[c] + (height - 1) / P::kLanes * P::kLanes);
+      copy_block<T>(columns_, height, {turned_, kRows}, {const_cast<T*>(in) + first * columns_, 1, columns_});
+      for (at_ = 0; at_ < height; at_ += P::kLanes) {
+        peak_ = -INFINITY;
+        for (int64_t c = 0; c < columns_; ++c) peak_ = quick_max(peak_, column(c));
+        body(first + at_, smaller(P::kLanes, height - at_));
+      }
+      copy_block<T>(height, columns_, {out + first * columns_, columns_}, {turned_, 1, kRows});
+    }
+  }
+
+  HWY_INLINE P column(int64_t c) const { return P::load(turned_[c] + at_); }
+  HWY_INLINE P less_peak(int64_t c) const { return column(c) - peak_; }
+  HWY_INLINE void set(int64_t c, P values) { values.store(turned_[c] + at_); }
+
+ private:
+  static constexpr int64_t kRows = 64;
+  P peak_;
+  T turned_[kColumnLimit][kRows];
+  int64_t columns_;
+  int64_t at_ = 0;
+};
+
+template <class T>
+HWY_INLINE void softmax_of_short(int64_t rows, int64_t columns, const T* in, T* out, bool logarithm) {
+  using P = Pack<T>;
+  ShortRows<T> turned(columns);
+  turned.transform(rows, in, out, [&](int64_t, int64_t) {
+    P sum = 0;
+    for (int64_t c = 0; c < columns; ++c) {
+      const P shifted = turned.less_peak(c);
+      const P power = bounded_exp(shifted);
+      turned.set(c, logarithm ? shifted : power);
+      sum = sum + power;
+    }
+    const P amount = logarithm ? log(sum) : 1 / sum;
+    for (int64_t c = 0; c < columns; ++c)
+      turned.set(c, logarithm ? turned.column(c) - amount : turned.column(c) * amount);
+  });
+}
+
+/// The label's slope is minus the sum of the other probabilities, since p − 1 would cancel.
+template <class T>
+HWY_INLINE void surprise_of_short(int64_t rows, int64_t columns, const T* in, const int64_t* labels, T* losses,
+                                  T* slopes) {
+  using P = Pack<T>;
+  ShortRows<T> turned(columns);
+  turned.transform(rows, in, slopes, [&](int64_t first, int64_t lanes) {
+    int32_t narrowed[P::kLanes] = {};
+    for (int64_t r = 0; r < lanes; ++r) narrowed[r] = static_cast<int32_t>(labels[first + r]);
+    const P label = P::from_integers(hn::LoadU(hn::Rebind<int32_t, typename P::Tag>(), narrowed));
+    P picked = 0;
+    P others = 0;
+    P number = 0;
+    for (int64_t c = 0; c < columns; ++c, number = number + 1) {
+      const P shifted = turned.less_peak(c);
+      const P power = bounded_exp(shifted);
+      turned.set(c, power);
+      picked = where(label == number, shifted, picked);
+      others = others + where(label == number, 0, power);
+    }
+    const P sum = others + bounded_exp(picked);
+    const P scale = 1 / sum;
+    number = 0;
+    for (int64_t c = 0; c < columns; ++c, number = number + 1) {
+      turned.set(c, where(label == number, -others, turned.column(c)) * scale);
+    }
+    (log(sum) - picked).store(losses + first, lanes);
+  });
+}
+
+/// What a softmax over a band of longer rows leaves behind, one lane for each row.
 template <class T>
 struct Band {
   static constexpr int64_t kRows = Pack<T>::kLanes;
@@ -11,46 +96,10 @@ struct Band {
   T sums[kRows] = {};  // of exp(x − peak)
 };
 
-/// Rows that are shorter than two vectors take a lane each, which needs no sums across lanes.
-template <class T>
-HWY_INLINE Band<T> exponentiate_short(int64_t columns, const T* in, T* out) {
-  using P = Pack<T>;
-  T turned[2 * P::kLanes][P::kLanes];
-  for (int64_t c = 0; c < columns; ++c) {
-    for (int64_t r = 0; r < P::kLanes; ++r) turned[c][r] = in[r * columns + c];
-  }
-  P peak = -INFINITY;
-  for (int64_t c = 0; c < columns; ++c) peak = quick_max(peak, P::load(turned[c]));
-  P sum = 0;
-  for (int64_t c = 0; c < columns; ++c) {
-    const P value = exp_of_negative(P::load(turned[c]) - peak);
-    value.store(turned[c]);
-    sum = sum + value;
-  }
-  Band<T> band;
-  peak.store(band.peaks);
-  sum.store(band.sums);
-  if (out == nullptr) return band;
-  const P scale = 1 / sum;
-  for (int64_t c = 0; c < columns; ++c) (P::load(turned[c]) * scale).store(turned[c]);
-  for (int64_t c = 0; c < columns; ++c) {
-    for (int64_t r = 0; r < P::kLanes; ++r) out[r * columns + c] = turned[c][r];
-  }
-  return band;
-}
-
 /// Finds the peaks and sums of up to a band of rows and, if `out` is set, writes their softmax there.
 template <class T>
 HWY_INLINE Band<T> exponentiate(int64_t rows, int64_t columns, const T* in, T* out) {
   using P = Pack<T>;
-  if (columns < 2 * P::kLanes) {
-    if (rows == P::kLanes) return exponentiate_short(columns, in, out);
-    T padded[2 * P::kLanes * P::kLanes] = {};
-    for (int64_t i = 0; i < rows * columns; ++i) padded[i] = in[i];
-    const Band<T> band = exponentiate_short(columns, padded, padded);
-    for (int64_t i = 0; out != nullptr && i < rows * columns; ++i) out[i] = padded[i];
-    return band;
-  }
   // Each stage runs over all the rows, so that they overlap in the processor.
   Band<T> band;
   for (int64_t r = 0; r < rows; ++r) {
@@ -60,7 +109,7 @@ HWY_INLINE Band<T> exponentiate(int64_t rows, int64_t columns, const T* in, T* o
   }
   for (int64_t r = 0; r < rows; ++r) {
     band.sums[r] = row_sum<T>(columns, [&](int64_t i, int64_t lanes) {
-                     const P value = exp_of_negative(P::load(in + r * columns + i, lanes) - P::splat(band.peaks[r]));
+                     const P value = bounded_exp(P::load(in + r * columns + i, lanes) - P::splat(band.peaks[r]));
                      if (out != nullptr) value.store(out + r * columns + i, lanes);
                      return value;
                    }).first_lane();
@@ -77,6 +126,9 @@ HWY_INLINE Band<T> exponentiate(int64_t rows, int64_t columns, const T* in, T* o
 template <class T>
 [[gnu::flatten]] void softmax_rows(int64_t rows, int64_t columns, const void* source, void* result, bool logarithm) {
   using P = Pack<T>;
+  if (columns < ShortRows<T>::kColumnLimit) {
+    return softmax_of_short(rows, columns, static_cast<const T*>(source), static_cast<T*>(result), logarithm);
+  }
   const int64_t step = columns <= 1024 ? P::kLanes : 1;
   for (int64_t first = 0; first < rows; first += step) {
     const T* const in = static_cast<const T*>(source) + first * columns;
@@ -98,6 +150,10 @@ template <class T>
 [[gnu::flatten]] void surprise_rows(int64_t rows, int64_t columns, const void* source, const int64_t* labels,
                                     void* losses, void* slopes) {
   using P = Pack<T>;
+  if (columns < ShortRows<T>::kColumnLimit) {
+    return surprise_of_short(rows, columns, static_cast<const T*>(source), labels, static_cast<T*>(losses),
+                             static_cast<T*>(slopes));
+  }
   for (int64_t first = 0; first < rows; first += P::kLanes) {
     const T* const in = static_cast<const T*>(source) + first * columns;
     T* const out = static_cast<T*>(slopes) + first * columns;
@@ -128,7 +184,7 @@ template <class T, bool kLog>
     for_each_pack<T>(columns, [&](int64_t i, int64_t lanes) {
       const P g = P::load(grad + i, lanes);
       const P y = P::load(result + i, lanes);
-      (kLog ? g - exp_of_negative(y) * total : y * (g - total)).store(out + i, lanes);
+      (kLog ? g - bounded_exp(y) * total : y * (g - total)).store(out + i, lanes);
     });
   }
 }

@@ -9,6 +9,7 @@ namespace backtape::kernels::BACKTAPE_ISA {
 inline constexpr int kRegisters = HWY_ARCH_X86 && HWY_TARGET >= HWY_AVX2 ? 16 : 32;
 inline constexpr int kMaxTileRows = 8;
 inline constexpr int kMaxTileVectors = 4;
+inline constexpr int64_t kMaxDepth = 256;  // a panel of `b` this deep stays in the first-level cache
 
 /// The accumulators share the registers with the tile's shorter side and one vector of its longer one.
 constexpr int tile_rows(int64_t vectors) {
@@ -17,41 +18,44 @@ constexpr int tile_rows(int64_t vectors) {
   return rows;
 }
 
-/// How a tile finds its terms: evenly spaced, through offsets into `a`, or at listed depths only.
-enum class Walk : std::uint8_t { Strided, Indexed, Listed };
+/// How a tile finds its terms: evenly spaced, through offsets into `a`, or at marked depths only.
+enum class Walk : std::uint8_t { Strided, Indexed, Marked };
 
+using DepthBits = uint64_t[kMaxDepth / 64];
+
+/// Tiles of one size, one below the other. Each multiplies a strip of `a` by the same panel of `b`.
 template <class T>
-struct Tile {
-  const T* a[kMaxTileRows];  // the start of each row
+struct Tiles {
+  int64_t count;
+  int64_t depth;
+  int64_t columns;
+  const T* a;
+  int64_t a_strip_step;
+  int64_t a_row_step;
   int64_t a_step;
-  const int64_t* a_offsets;
-  const uint8_t* listed;
+  const int64_t* row_offsets;
+  const int64_t* depth_offsets;
+  const DepthBits* marks;
   const T* b;
   int64_t b_step;
   T* c;
   int64_t c_step;
   const T* addend;  // the bias, c itself, or zeros
   int64_t addend_step;
-  int64_t terms;
-  int64_t columns;
 };
 
 template <class T, Walk kWalk, int kRows, int kVectors>
-void multiply_tile(const Tile<T>& tile) {
+HWY_INLINE void add_terms(const Tiles<T>& tiles, int64_t strip, Pack<T> (&sums)[kRows][kVectors]) {
   using P = Pack<T>;
-  P sums[kRows][kVectors];
   const T* a[kRows];
 #pragma GCC unroll 8
   for (int r = 0; r < kRows; ++r) {
-    a[r] = tile.a[r];
-#pragma GCC unroll 4
-    for (int v = 0; v < kVectors; ++v) sums[r][v] = 0;
+    a[r] = tiles.a + (kWalk == Walk::Indexed ? tiles.row_offsets[strip * kRows + r]
+                                             : strip * tiles.a_strip_step + r * tiles.a_row_step);
   }
-#pragma GCC unroll 2
-  for (int64_t term = 0; term < tile.terms; ++term) {
-    const int64_t k = kWalk == Walk::Listed ? tile.listed[term] : term;
-    const int64_t offset = kWalk == Walk::Indexed ? tile.a_offsets[k] : k * tile.a_step;
-    const T* const b = tile.b + k * tile.b_step;
+  const auto add_term = [&](int64_t k) {
+    const int64_t offset = kWalk == Walk::Indexed ? tiles.depth_offsets[k] : k * tiles.a_step;
+    const T* const b = tiles.b + k * tiles.b_step;
     // The shorter side of the tile waits in registers while the longer one passes by.
     constexpr bool kHoldsA = kRows < kVectors;
     P held[kHoldsA ? kRows : kVectors];
@@ -68,40 +72,60 @@ void multiply_tile(const Tile<T>& tile) {
         sum = mul_add(held[i], passing, sum);
       }
     }
+  };
+  if constexpr (kWalk == Walk::Marked) {
+    for (int64_t first = 0; first < tiles.depth; first += 64) {
+      for (uint64_t bits = tiles.marks[strip][first / 64]; bits != 0; bits &= bits - 1)
+        add_term(first + __builtin_ctzll(bits));
+    }
+  } else {
+#pragma GCC unroll 2
+    for (int64_t k = 0; k < tiles.depth; ++k) add_term(k);
   }
-  // Copies, because the compiler must assume that a vector store can change anything.
-  T* const c = tile.c;
-  const T* const addend = tile.addend;
-  const int64_t c_step = tile.c_step;
-  const int64_t addend_step = tile.addend_step;
-  const int64_t last_lanes = tile.columns - (kVectors - 1) * P::kLanes;
+}
+
+/// Calls `body(row, vector)`, unrolled, so that the sums stay in registers.
+template <int kRows, int kVectors, class Body>
+HWY_INLINE void for_each_sum(const Body& body) {
 #pragma GCC unroll 8
   for (int r = 0; r < kRows; ++r) {
 #pragma GCC unroll 4
-    for (int v = 0; v < kVectors; ++v) {
-      const int64_t lanes = v == kVectors - 1 ? last_lanes : P::kLanes;
-      sums[r][v] = sums[r][v] + P::load(addend + r * addend_step + v * P::kLanes, lanes);
-    }
+    for (int v = 0; v < kVectors; ++v) body(r, v);
   }
-#pragma GCC unroll 8
-  for (int r = 0; r < kRows; ++r) {
-#pragma GCC unroll 4
-    for (int v = 0; v < kVectors; ++v) {
-      sums[r][v].store(c + r * c_step + v * P::kLanes, v == kVectors - 1 ? last_lanes : P::kLanes);
-    }
+}
+
+template <class T, Walk kWalk, int kRows, int kVectors>
+[[gnu::flatten]] void multiply_tiles(const Tiles<T>& tiles) {
+  using P = Pack<T>;
+  for (int64_t strip = 0; strip < tiles.count; ++strip) {
+    P sums[kRows][kVectors];
+    for_each_sum<kRows, kVectors>([&](int r, int v) { sums[r][v] = 0; });
+    add_terms<T, kWalk>(tiles, strip, sums);
+    // Copies, because the compiler must assume that a vector store can change anything.
+    T* const c = tiles.c + strip * kRows * tiles.c_step;
+    const T* const addend = tiles.addend + strip * kRows * tiles.addend_step;
+    const int64_t c_step = tiles.c_step;
+    const int64_t addend_step = tiles.addend_step;
+    const auto finish = [&](int64_t last_lanes) {
+      const auto lanes = [&](int v) { return v == kVectors - 1 ? last_lanes : P::kLanes; };
+      for_each_sum<kRows, kVectors>(
+          [&](int r, int v) { sums[r][v] = sums[r][v] + P::load(addend + r * addend_step + v * P::kLanes, lanes(v)); });
+      for_each_sum<kRows, kVectors>([&](int r, int v) { sums[r][v].store(c + r * c_step + v * P::kLanes, lanes(v)); });
+    };
+    tiles.columns >= kVectors* P::kLanes ? finish(P::kLanes) : finish(tiles.columns - (kVectors - 1) * P::kLanes);
   }
 }
 
 /// Every size of tile that fits the registers, by [vectors - 1][rows - 1].
 template <class T, Walk kWalk, int kMostRows = kMaxTileRows>
 struct TileSet {
-  void (*tiles[kMaxTileVectors][kMaxTileRows])(const Tile<T>&) = {};
+  void (*tiles[kMaxTileVectors][kMaxTileRows])(const Tiles<T>&) = {};
 
   constexpr TileSet() { add<1, 1>(); }
 
   template <int kVectors, int kRows>
   constexpr void add() {
-    tiles[kVectors - 1][kRows - 1] = multiply_tile<T, kWalk, kRows, kVectors>;
+    tiles[kVectors - 1][kRows - 1] = multiply_tiles<T, kWalk, kRows, kVectors>;
     if constexpr (kRows < smaller(kMostRows, tile_rows(kVectors))) {
       add<kVectors, kRows + 1>();
     } else if constexpr (kVectors < kMaxTileVectors) {
