@@ -3,6 +3,7 @@
 #include <backtape/nn/losses.h>
 
 #include <algorithm>
+#include <cmath>
 
 namespace backtape::nn {
 namespace {
@@ -20,19 +21,25 @@ Tensor matching(const Tensor& prediction, const Tensor& target) {
   return target.to(prediction.dtype());
 }
 
-/// −Σ weight · log p along the last axis, where a weight of 0 counts for nothing even if log p is −∞.
+/// −weight · log p, where a weight of 0 counts for nothing even if log p is −∞.
 Tensor weighted_surprise(const Tensor& log_p, const Tensor& weights) {
-  return -sum(weights * where(weights == 0 && isinf(log_p), 0, log_p), -1);
+  return -weights * where(weights == 0 && log_p == -INFINITY, 0, log_p);
+}
+
+bool ignores_any(const Tensor& labels, const ClassLossOptions& options) {
+  const Tensor in_order = labels.contiguous();
+  return std::ranges::count(in_order.span<int64_t>(), options.ignore_index) > 0;
 }
 
 Tensor with_labels(const Tensor& log_p, const Tensor& labels, const Tensor& weight, const ClassLossOptions& options) {
   const int64_t classes = log_p.size(1);
-  const Tensor counted = labels != options.ignore_index;
-  const Tensor safe = detail::checked_indices(where(counted, labels, 0), classes, "label");
-  const Tensor shares = where(counted, index_select(weight, 0, safe), 0);
-  Tensor losses = weighted_surprise(gather(log_p, 1, safe.unsqueeze(1)), shares.unsqueeze(1));
+  const Tensor counted = ignores_any(labels, options) ? labels != options.ignore_index : Tensor();
+  const auto if_counted = [&](const Tensor& x) { return counted.defined() ? where(counted, x, 0) : x; };
+  const Tensor safe = detail::checked_indices(if_counted(labels), classes, "label");
+  const Tensor shares = if_counted(index_select(weight, 0, safe));
+  Tensor losses = weighted_surprise(gather(log_p, 1, safe.unsqueeze(1)).squeeze(1), shares);
   if (const double smoothing = options.label_smoothing; smoothing > 0) {
-    const Tensor spread = weighted_surprise(log_p, counted.unsqueeze(1) * weight);
+    const Tensor spread = sum(weighted_surprise(log_p, counted.defined() ? counted.unsqueeze(1) * weight : weight), 1);
     losses = (1 - smoothing) * losses + smoothing / static_cast<double>(classes) * spread;
   }
   return options.reduction == Reduction::Mean ? sum(losses) / sum(shares) : reduced(losses, options.reduction);
@@ -43,17 +50,14 @@ Tensor of_rows(const Tensor& rows, const Tensor& target, bool are_logits, const 
   const int64_t classes = rows.size(1);
   const bool plain =
       are_logits && target.dtype() == kInt64 && !options.weight.defined() && options.label_smoothing == 0;
-  if (const Tensor labels = target.contiguous();
-      plain && std::ranges::count(labels.span<int64_t>(), options.ignore_index) == 0) {
-    return reduced(softmax_surprise(rows, labels), options.reduction);
-  }
+  if (plain && !ignores_any(target, options)) return reduced(softmax_surprise(rows, target), options.reduction);
   const Tensor weight = options.weight.defined() ? options.weight.to(rows.dtype()) : ones({classes}, rows.dtype());
   require(weight.shape() == Shape{classes}, "{} classes have weights of shape {}", classes, weight.shape());
   const Tensor log_p = are_logits ? log_softmax(rows, 1) : rows;
   if (!is_floating(target.dtype())) return with_labels(log_p, target, weight, options);
   const double smoothing = options.label_smoothing;
   const Tensor wanted = (1 - smoothing) * target.to(rows.dtype()) + smoothing / static_cast<double>(classes);
-  return reduced(weighted_surprise(log_p, wanted * weight), options.reduction);
+  return reduced(sum(weighted_surprise(log_p, wanted * weight), 1), options.reduction);
 }
 
 Tensor class_loss(const Tensor& x, const Tensor& target, bool are_logits, const ClassLossOptions& options) {
@@ -109,9 +113,7 @@ Tensor l1_loss(const Input& prediction, const Tensor& target, const LossOptions&
 Tensor huber_loss(const Input& prediction, const Tensor& target, const HuberOptions& options) {
   const OpScope scope("huber_loss", prediction.where);
   require(options.delta > 0, "delta must be above 0, and is {}", options.delta);
-  const Tensor error = prediction - matching(prediction, target);
-  const Tensor bounded = clamp(error, -options.delta, options.delta);
-  return reduced(bounded * (error - 0.5 * bounded), options.reduction);
+  return reduced(huber(prediction - matching(prediction, target), options.delta), options.reduction);
 }
 
 Tensor multi_margin_loss(const Input& scores, const Tensor& labels, const MarginOptions& options) {

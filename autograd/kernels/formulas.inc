@@ -31,6 +31,8 @@ BACKTAPE_UNARY(silu,       Real,    x, x * sigmoid(x),                       g *
 BACKTAPE_UNARY(gelu,       Real,    x, x * normal_cdf(x),                    g * (normal_cdf(x) + x * normal_pdf(x)))
 BACKTAPE_UNARY(gelu_tanh,  Real,    x, x * (0.5 + 0.5 * gelu_gate(x)),       g * gelu_tanh_slope(x, gelu_gate(x)))
 BACKTAPE_UNARY(leaky_relu, Tunable, x, where(x > 0, x, p * x),               where(x > 0, g, p * g))
+BACKTAPE_UNARY(huber,      Tunable, x, where(abs(x) <= p, 0.5 * x * x, p * (abs(x) - 0.5 * p)),
+                                                                             g * where(abs(x) <= p, x, p * sign(x)))
 BACKTAPE_UNARY(elu,        Tunable, x, where(x > 0, x, p * expm1(where(x > 0, 0, x))),
                                                                              where(x > 0, g, p * g * exp(where(x > 0, 0, x))))
 // clang-format on

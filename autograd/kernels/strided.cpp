@@ -139,9 +139,11 @@ void map(const Map& function, const Shape& shape, std::span<const Array> arrays)
       std::ranges::all_of(std::span(loops.strides).first(arrays.size()), is_plain)) {
     return map_contiguous(function, count, arrays);
   }
-  const int64_t widest = loops.transposing ? std::max(kTransposedColumns, kBlockElements / rows) : kBlockElements;
+  const bool are_bytes = std::ranges::all_of(arrays, [](const Array& array) { return element_size(array.type) == 1; });
+  const int64_t block = are_bytes ? 4 * kBlockElements : kBlockElements;
+  const int64_t widest = loops.transposing ? std::max(kTransposedColumns, block / rows) : block;
   const int64_t block_columns = std::min(columns, widest);
-  const int64_t block_rows = std::min(rows, kBlockElements / block_columns);
+  const int64_t block_rows = std::min(rows, block / block_columns);
   const int64_t across = ceil_div(columns, block_columns);
   const int64_t down = ceil_div(rows, block_rows);
   const Shape planes = loops.sizes.part(0, row_axis);
@@ -167,7 +169,7 @@ void map(const Map& function, const Shape& shape, std::span<const Array> arrays)
 void reduce(Reduction reduction, DType type, int64_t outer, int64_t length, int64_t inner, const std::byte* in,
             std::byte* out) {
   // Long runs are reduced in pieces, and then the pieces' results, which also keeps a float32 sum accurate.
-  const int64_t piece = inner == 1 ? 4096 : 128;
+  const int64_t piece = inner == 1 ? 4096 : inner <= 32 ? 512 : 128;
   const int64_t pieces = ceil_div(length, piece);
   const int64_t size = element_size(type);
   const Scratch partial(pieces > 1 ? outer * pieces * inner * size : 0);

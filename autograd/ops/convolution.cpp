@@ -54,8 +54,8 @@ class Convolution {
     const Tensor factors = detail::in_order(weight, weight_order());
     const Tensor addend = bias.defined() ? detail::row_major(bias) : bias;
     Tensor out = detail::allocate_images({input_[0], outputs(), window_.result[0], window_.result[1]}, type);
-    const Offsets windows = window_offsets(input_[0]);
-    const Offsets taps = tap_offsets(weight_[1]);
+    const Offsets windows = window_offsets(input_[0], images.strides());
+    const Offsets taps = tap_offsets(weight_[1], images.strides());
     if (is_depthwise()) {
       const kernels::MapKernel add = kernels::of(type).binary[kernels::Binary::Add];
       kernels::parallel_for(std::ssize(windows), out.numel() * depth() / 4, [&](int64_t begin, int64_t end) {
@@ -72,7 +72,7 @@ class Convolution {
       kernels::multiply(type, {.m = std::ssize(windows),
                                .n = group_outputs(),
                                .k = depth(),
-                               .a = {at(images, group * weight_[1])},
+                               .a = {at(images, group * weight_[1] * images.strides()[1])},
                                .b = {at(factors, first), outputs()},
                                .c = {at(out, first), outputs()},
                                .bias = bias.defined() ? at(addend, first) : nullptr,
@@ -86,8 +86,8 @@ class Convolution {
     const DType type = x.dtype();
     const Tensor images = padded(x);
     const Tensor upstream = detail::in_order(grad, detail::channels_last());
-    const Offsets windows = window_offsets(input_[0]);
-    const Offsets taps = tap_offsets(weight_[1]);
+    const Offsets windows = window_offsets(input_[0], images.strides());
+    const Offsets taps = tap_offsets(weight_[1], images.strides());
     Tensor out = detail::allocate(weight_, detail::strides_in_order(weight_, weight_order()), type);
     if (is_depthwise() && !windows.empty()) {
       constexpr int64_t kStretch = 256;
@@ -109,7 +109,7 @@ class Convolution {
       kernels::multiply(type, {.m = depth(),
                                .n = group_outputs(),
                                .k = std::ssize(windows),
-                               .a = {at(images, group * weight_[1]), 1, 0},
+                               .a = {at(images, group * weight_[1] * images.strides()[1]), 1, 0},
                                .b = {at(upstream, first), outputs()},
                                .c = {at(out, first), outputs()},
                                .row_offsets = taps.data(),
@@ -124,11 +124,11 @@ class Convolution {
     const Tensor upstream = detail::in_order(grad, detail::channels_last());
     const Tensor factors = detail::in_order(weight, is_depthwise() ? weight_order() : detail::channels_last());
     const Tensor out = detail::allocate_images(padded_, type);
-    const Offsets windows = window_offsets(1);
+    const Offsets windows = window_offsets(1, out.strides());
     // Without gaps between the taps, a whole row of the kernel is one run.
     const bool rows_are_runs = groups_ == 1 && window_.dilation[1] == 1 && !is_depthwise();
     const int64_t run = is_depthwise() ? outputs() : weight_[1] * (rows_are_runs ? weight_[3] : 1);
-    Offsets runs = tap_offsets(1);
+    Offsets runs = tap_offsets(1, out.strides());
     if (rows_are_runs) std::erase_if(runs, [&](int64_t offset) { return offset % (padded_[3] * input_[1]) != 0; });
     const int64_t per_image = std::ssize(windows);
     const int64_t image_size = padded_.without(0).numel();
@@ -170,6 +170,8 @@ class Convolution {
   }
 
   Tensor padded(const Tensor& x) const {
+    // A kernel of one tap reads each element once, which would not repay a copy.
+    if (padded_ == input_ && depth() == weight_[1] && !is_depthwise()) return x;
     if (padded_ == input_) return detail::in_order(x, detail::channels_last());
     Tensor whole = detail::allocate_images(padded_, x.dtype());
     kernels::parallel_for(whole.nbytes(), whole.nbytes() / 16,
@@ -179,25 +181,25 @@ class Convolution {
   }
 
   /// Where each window of the first images starts, in the padded input.
-  Offsets window_offsets(int64_t images) const {
+  Offsets window_offsets(int64_t images, const Shape& strides) const {
     const auto [down, across] = std::pair(window_.result[0], window_.result[1]);
     Offsets offsets(images * down * across);
-    const int64_t step = window_.stride[1] * input_[1];
+    const int64_t step = window_.stride[1] * strides[3];
     for (int64_t line = 0; line < images * down; ++line) {
-      const int64_t start = (line / down * padded_[2] + line % down * window_.stride[0]) * padded_[3] * input_[1];
+      const int64_t start = line / down * strides[0] + line % down * window_.stride[0] * strides[2];
       for (int64_t x = 0; x < across; ++x) offsets[line * across + x] = start + x * step;
     }
     return offsets;
   }
 
   /// Where the first channels of each tap lie, from a window's start.
-  Offsets tap_offsets(int64_t channels) const {
+  Offsets tap_offsets(int64_t channels, const Shape& strides) const {
     Offsets offsets;
     offsets.reserve(weight_[2] * weight_[3] * channels);
     for (int64_t tap = 0; tap < weight_[2] * weight_[3]; ++tap) {
       const int64_t pixel =
-          tap / weight_[3] * window_.dilation[0] * padded_[3] + tap % weight_[3] * window_.dilation[1];
-      for (int64_t channel = 0; channel < channels; ++channel) offsets.push_back(pixel * input_[1] + channel);
+          tap / weight_[3] * window_.dilation[0] * strides[2] + tap % weight_[3] * window_.dilation[1] * strides[3];
+      for (int64_t channel = 0; channel < channels; ++channel) offsets.push_back(pixel + channel * strides[1]);
     }
     return offsets;
   }

@@ -45,16 +45,21 @@ void add_slices(const Tensor& target, int64_t axis, const Tensor& indices, const
     T* const sums = data<T>(target);
     const T* const slices = data<T>(terms);
     kernels::parallel_for(around.outer * around.length, source.numel() / 2, [=](int64_t begin, int64_t end) {
-      for (int64_t plane = begin / around.length; plane * around.length < end; ++plane) {
+      // An index serves a few planes at once, so that most addresses wait for no load.
+      constexpr int64_t kBand = 8;
+      const int64_t planes = detail::ceil_div(end, around.length);
+      for (int64_t band = begin / around.length; band < planes; band += kBand) {
         for (int64_t i = 0; i < count; ++i) {
-          const int64_t slot = plane * around.length + index[i];
-          if (slot < begin || slot >= end) continue;
-          T* const to = sums + slot * around.inner;
-          const T* const from = slices + (plane * count + i) * around.inner;
-          if (around.inner == 1) {
-            *to = static_cast<T>(*to + *from);
-          } else {
-            add(around.inner, to, std::array<const void*, 2>{to, from}.data(), 0);
+          for (int64_t plane = band, place = index[i]; plane < std::min(band + kBand, planes); ++plane) {
+            const int64_t slot = plane * around.length + place;
+            if (slot < begin || slot >= end) continue;
+            if (around.inner == 1) {
+              sums[slot] = static_cast<T>(sums[slot] + slices[plane * count + i]);
+            } else {
+              T* const to = sums + slot * around.inner;
+              add(around.inner, to, std::array<const void*, 2>{to, slices + (plane * count + i) * around.inner}.data(),
+                  0);
+            }
           }
         }
       }
@@ -115,12 +120,6 @@ Tensor corner(const Tensor& x, const Tensor& index, int64_t except) {
   return part;
 }
 
-Tensor row_major_copy(const Tensor& x) {
-  Tensor copy = detail::allocate(x.shape(), x.dtype());
-  detail::copy_into(copy, x);
-  return copy;
-}
-
 /// Zeros that take no memory until they are copied.
 Tensor lazy_zeros(const Shape& shape, DType type) { return zeros({}, type).expand(shape); }
 
@@ -165,7 +164,7 @@ Tensor index_add(const Input& x, int64_t axis, const Tensor& index, const Tensor
           x.shape());
   require_same_type(x, source);
   const Tensor indices = detail::checked_indices(index, x.shape()[axis]);
-  Tensor result = row_major_copy(x);
+  Tensor result = detail::row_major_copy(x);
   add_slices(result, axis, indices, source);
   return record(
       "index_add", std::move(result), wrt(x, detail::unchanged),
@@ -195,7 +194,7 @@ Tensor scatter_add(const Input& x, int64_t axis, const Tensor& index, const Tens
   const Tensor used = corner(source, index, -1);
   const Tensor terms = detail::row_major(used);
   const Tensor indices = detail::checked_indices(index, x.shape()[axis]);
-  Tensor result = row_major_copy(x);
+  Tensor result = detail::row_major_copy(x);
   with_type(x.dtype(), [&]<class T>() {
     for_each_index(indices, {indices.shape(), axis}, x.shape()[axis],
                    [from = data<T>(terms), to = data<T>(result)](int64_t place, int64_t at) {

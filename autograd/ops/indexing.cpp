@@ -32,13 +32,16 @@ void add_picks(pool::Vector<Pick>& picks, const Tensor& x, int64_t axis, const T
 }
 
 /// The picked axes give way to the indices' broadcast shape: in place if they are adjacent, else in front.
-Tensor apply_picks(const Tensor& x, const pool::Vector<Pick>& picks) {
+Tensor apply_picks(const Tensor& x, pool::Vector<Pick> picks) {
   const int64_t count = std::ssize(picks);
   const int64_t at = picks.back().axis - picks.front().axis + 1 == count ? picks.front().axis : 0;
   Shape order;
   for (int64_t axis = 0; axis < x.dim(); ++axis) {
     if (std::ranges::find(picks, axis, &Pick::axis) == picks.end()) order.push_back(axis);
   }
+  // Taken in memory order, the picked axes merge without a copy.
+  std::ranges::sort(picks, std::greater(),
+                    [&](const Pick& pick) { return std::pair(x.strides()[pick.axis], -pick.axis); });
   Tensor flat_index;
   for (int64_t i = 0; i < count; ++i) {
     order = order.inserted(at + i, picks[i].axis);
@@ -80,7 +83,7 @@ Tensor Tensor::operator[](std::initializer_list<Index> indices) const {
       result = result.unsqueeze(axis++);
     }
   }
-  return picks.empty() ? result : apply_picks(result, picks);
+  return picks.empty() ? result : apply_picks(result, std::move(picks));
 }
 
 }  // namespace backtape

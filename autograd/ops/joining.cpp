@@ -3,15 +3,30 @@
 #include <backtape/autograd/ops/raw.h>
 
 #include <algorithm>
+#include <cstring>
 #include <numeric>
 
 namespace backtape {
 namespace {
 
-/// For each row, the column at which a diagonal crosses it.
-Tensor diagonal_columns(const Tensor& x, int64_t diagonal) {
+/// x with zeros above a diagonal, or below it.
+Tensor triangle(const char* name, const Input& x, int64_t diagonal, bool lower) {
+  const OpScope scope(name, x.where);
   require(x.dim() >= 2, "needs a matrix or a batch of them, and got {}", x.shape());
-  return arange(x.size(-2)).unsqueeze(1) + std::clamp(diagonal, -x.size(-2), x.size(-1));
+  const int64_t rows = x.size(-2);
+  const int64_t columns = x.size(-1);
+  const int64_t size = element_size(x.dtype());
+  diagonal = std::clamp(diagonal, -rows, columns);
+  Tensor result = detail::row_major_copy(x);
+  kernels::parallel_for(columns == 0 ? 0 : x.numel() / columns, x.numel() / 8, [&](int64_t begin, int64_t end) {
+    for (int64_t row = begin; row < end; ++row) {
+      const int64_t edge = std::clamp<int64_t>(row % rows + diagonal + (lower ? 1 : 0), 0, columns);
+      std::memset(detail::data(result) + (row * columns + (lower ? edge : 0)) * size, 0,
+                  (lower ? columns - edge : edge) * size);
+    }
+  });
+  return record(name, std::move(result),
+                wrt(x, [=](const Tensor& grad) { return triangle(name, grad, diagonal, lower); }));
 }
 
 }  // namespace
@@ -158,16 +173,7 @@ Tensor flip(const Input& x, const Shape& axes) {
   return record("flip", std::move(result), wrt(x, [axes](const Tensor& grad) { return flip(grad, axes); }));
 }
 
-Tensor tril(const Input& x, int64_t diagonal) {
-  const OpScope scope("tril", x.where);
-  const Tensor last = diagonal_columns(x, diagonal);
-  return masked_fill(x, arange(x.size(-1)) > last, 0);
-}
-
-Tensor triu(const Input& x, int64_t diagonal) {
-  const OpScope scope("triu", x.where);
-  const Tensor first = diagonal_columns(x, diagonal);
-  return masked_fill(x, arange(x.size(-1)) < first, 0);
-}
+Tensor tril(const Input& x, int64_t diagonal) { return triangle("tril", x, diagonal, true); }
+Tensor triu(const Input& x, int64_t diagonal) { return triangle("triu", x, diagonal, false); }
 
 }  // namespace backtape

@@ -33,6 +33,12 @@ void copy_into(const Tensor& to, const Tensor& from) {
 
 Tensor copy_of(const Tensor& x) { return map(x.dtype(), {}, x); }
 
+Tensor row_major_copy(const Tensor& x) {
+  Tensor copy = allocate(x.shape(), x.dtype());
+  copy_into(copy, x);
+  return copy;
+}
+
 Tensor in_order(const Tensor& x, const Shape& order) {
   const Shape strides = strides_in_order(x.shape(), order);
   bool already = true;

@@ -52,8 +52,9 @@ Tensor map_over(const Tensor& grad, const kernels::Map& function, const Tensors&
 /// Broadcasts and converts `from` into `to`. They must not overlap.
 void copy_into(const Tensor& to, const Tensor& from);
 
-/// A gapless copy in x's memory order.
+/// A gapless copy, in x's memory order or row-major.
 Tensor copy_of(const Tensor& x);
+Tensor row_major_copy(const Tensor& x);
 
 /// x itself, or a copy of its elements, with the axes in memory in the given order, or row-major.
 Tensor in_order(const Tensor& x, const Shape& order);

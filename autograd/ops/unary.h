@@ -30,6 +30,8 @@ Tensor silu(const Input& x);
 Tensor gelu(const Input& x);
 /// GELU's tanh approximation.
 Tensor gelu_tanh(const Input& x);
+/// x² / 2 within `p` of zero, and a straight line beyond.
+Tensor huber(const Input& x, double p = 1.0);
 /// `p` is the slope below zero.
 Tensor leaky_relu(const Input& x, double p = 0.01);
 /// `p` is alpha: the function tends to −p.

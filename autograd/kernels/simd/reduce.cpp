@@ -67,12 +67,26 @@ template <Reduction kReduction, class T>
 void reduce_each_column(int64_t rows, int64_t columns, const void* in, int64_t row_stride, void* out) {
   const T* const values = static_cast<const T*>(in);
   T* const totals = static_cast<T*>(out);
+  if constexpr (std::floating_point<T>) {
+    // Narrow rows are joined into wide ones of whole vectors, whose totals are then reduced again.
+    constexpr int64_t kJoined = Pack<T>::kLanes;
+    constexpr int64_t kNarrow = 32;
+    if (columns <= kNarrow && row_stride == columns && rows >= 4 * kJoined) {
+      T parts[(kJoined + 1) * kNarrow];
+      const int64_t rest = rows % kJoined;
+      reduce_each_column<kReduction, T>(rows / kJoined, kJoined * columns, in, kJoined * columns, parts);
+      reduce_each_column<kReduction, T>(rest, columns, values + (rows - rest) * columns, columns,
+                                        parts + kJoined * columns);
+      return reduce_each_column<of_parts(kReduction), T>(kJoined + smaller(rest, 1), columns, parts, columns, out);
+    }
+  }
   // Eight rows a pass: few enough streams for the prefetcher, and few loads and stores of the totals.
   for (int64_t first = 0; first < rows; first += 8) {
     const T* const band = values + first * row_stride;
     const int64_t height = smaller(8, rows - first);
     const auto reduce_band = [&](auto load) {
       auto total = term<kReduction>(load(band));
+#pragma GCC unroll 8
       for (int64_t r = 1; r < height; ++r)
         total = combine<kReduction>(total, term<kReduction>(load(band + r * row_stride)));
       return first == 0 ? total : combine<kReduction>(load(totals), total);
