@@ -17,6 +17,7 @@ struct Attention {
   Tensor query, key, value, bias;
   double scale;
   bool causal;
+  Tensor weights{};  // room to keep them for backward, or undefined
 
   int64_t queries() const { return query.size(-2); }
   int64_t keys() const { return key.size(-2); }
@@ -31,7 +32,7 @@ struct Attention {
 };
 
 /// One head at a time, a band of queries at a time, so that its weights never leave the cache.
-/// Backward computes them again.
+/// Backward computes them again, unless they were kept.
 template <class T>
 class Head {
  public:
@@ -47,7 +48,7 @@ class Head {
         turned_values_(turned_keys_ + width_ * all.keys()) {}
 
   void forward(int64_t head, const Tensor& result) {
-    for_each_band(head, [&](int64_t first, int64_t rows, int64_t seen) {
+    for_each_band(head, true, [&](int64_t first, int64_t rows, int64_t seen) {
       kernels_.multiply({.m = rows,
                          .n = value_width_,
                          .k = seen,
@@ -60,7 +61,7 @@ class Head {
   /// The keys' and values' gradients start as zeros.
   void backward(int64_t head, const Tensor& grad, const std::array<Tensor, 3>& out) {
     kernels_.copy(value_width_, all_.keys(), {turned_values_, all_.keys()}, rows_of(all_.value, head).turned());
-    for_each_band(head, [&](int64_t first, int64_t rows, int64_t seen) {
+    for_each_band(head, !all_.weights.defined(), [&](int64_t first, int64_t rows, int64_t seen) {
       const Block upstream = rows_of(grad, head, first);
       kernels_.multiply({.m = seen,
                          .n = value_width_,
@@ -106,31 +107,38 @@ class Head {
   }
 
   /// Calls `body(first query, queries, keys that they see)` with their weights ready.
-  void for_each_band(int64_t head, const auto& body) {
-    kernels_.copy(width_, all_.keys(), {turned_keys_, all_.keys()}, rows_of(all_.key, head).turned());
-    scale(turned_keys_, width_ * all_.keys());
+  void for_each_band(int64_t head, bool computes_weights, const auto& body) {
+    if (computes_weights) {
+      kernels_.copy(width_, all_.keys(), {turned_keys_, all_.keys()}, rows_of(all_.key, head).turned());
+      scale(turned_keys_, width_ * all_.keys());
+    }
     for (int64_t first = 0; first < all_.queries(); first += band_) {
       const int64_t rows = std::min(band_, all_.queries() - first);
       const int64_t seen = all_.causal ? std::min(all_.keys(), first + rows) : all_.keys();
-      if (all_.bias.defined()) kernels_.copy(rows, seen, {weights_, seen}, rows_of(all_.bias, head, first));
-      kernels_.multiply({.m = rows,
-                         .n = seen,
-                         .k = width_,
-                         .a = rows_of(all_.query, head, first),
-                         .b = {turned_keys_, all_.keys()},
-                         .c = {weights_, seen},
-                         .accumulates = all_.bias.defined()});
-      std::uint64_t blind = 0;  // a bit for each row
-      for (int64_t r = 0; r < rows; ++r) {
-        T* const row = weights_ + r * seen;
-        if (all_.causal) std::fill(row + std::min(first + r + 1, seen), row + seen, -INFINITY);
-        blind |= std::uint64_t{std::all_of(row, row + seen, [](T score) { return score == -INFINITY; })} << r;
-      }
-      kernels_.softmax(rows, seen, weights_, weights_, false);
-      for (int64_t r = 0; blind >> r != 0; ++r) {
-        if ((blind >> r & 1) != 0) std::fill_n(weights_ + r * seen, seen, 0);
-      }
+      if (all_.weights.defined()) weights_ = static_cast<T*>(rows_of(all_.weights, head, first).data);
+      if (computes_weights) compute_weights(head, first, rows, seen);
       body(first, rows, seen);
+    }
+  }
+
+  void compute_weights(int64_t head, int64_t first, int64_t rows, int64_t seen) const {
+    if (all_.bias.defined()) kernels_.copy(rows, seen, {weights_, seen}, rows_of(all_.bias, head, first));
+    kernels_.multiply({.m = rows,
+                       .n = seen,
+                       .k = width_,
+                       .a = rows_of(all_.query, head, first),
+                       .b = {turned_keys_, all_.keys()},
+                       .c = {weights_, seen},
+                       .accumulates = all_.bias.defined()});
+    std::uint64_t blind = 0;  // a bit for each row
+    for (int64_t r = 0; r < rows; ++r) {
+      T* const row = weights_ + r * seen;
+      if (all_.causal) std::fill(row + std::min(first + r + 1, seen), row + seen, -INFINITY);
+      blind |= std::uint64_t{std::all_of(row, row + seen, [](T score) { return score == -INFINITY; })} << r;
+    }
+    kernels_.softmax(rows, seen, weights_, weights_, false);
+    for (int64_t r = 0; blind >> r != 0; ++r) {
+      if ((blind >> r & 1) != 0) std::fill_n(weights_ + r * seen, seen, 0);
     }
   }
 
@@ -167,17 +175,23 @@ Tensor allocate_after(const Tensor& model, int64_t columns) {
   return detail::allocate(shape, detail::strides_in_order(shape, order), model.dtype());
 }
 
-Tensor fused_attention(const Attention& all) {
+Tensor fused_attention(Attention all) {
+  // Short sequences keep their weights, which then take a few times the query's memory at most.
+  const bool is_recorded =
+      is_grad_enabled() && std::ranges::any_of(std::array{&all.query, &all.key, &all.value}, &Tensor::requires_grad);
+  if (is_recorded && all.keys() <= 8 * all.query.size(-1)) {
+    all.weights = detail::allocate(all.query.shape().with(all.query.dim() - 1, all.keys()), all.query.dtype());
+  }
   Tensor result = allocate_after(all.query, all.value.size(-1));
   for_each_head(all, [&](auto& head, int64_t i) { head.forward(i, result); });
   const auto rule = [query = save(all.query), key = save(all.key), value = save(all.value), bias = save(all.bias),
-                     scale = all.scale, causal = all.causal](BackwardStep& step) {
+                     weights = save(all.weights), scale = all.scale, causal = all.causal](BackwardStep& step) {
     if (is_grad_enabled()) {
       return detail::differentiate_composition(step, {*query, *key, *value}, [&](const auto& in) {
         return Attention{in[0], in[1], in[2], *bias, scale, causal}.composed(0);
       });
     }
-    const Attention again{*query, *key, *value, *bias, scale, causal};
+    const Attention again{*query, *key, *value, *bias, scale, causal, *weights};
     const auto like = [](const Tensor& x) { return allocate_after(x, x.size(-1)); };
     std::array<Tensor, 3> out = {like(again.query), like(again.key).zero_(), like(again.value).zero_()};
     for_each_head(again, [&, &upstream = step.grad()](auto& head, int64_t i) { head.backward(i, upstream, out); });

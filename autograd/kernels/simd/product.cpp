@@ -35,6 +35,7 @@ class Multiplier {
 
  private:
   static constexpr int64_t kLanes = Pack<T>::kLanes;
+  static constexpr int64_t kPackedRows = larger(kMaxTileRows, kLanes);
   static constexpr TileSet<T, Walk::Strided> kStrided{};
   static constexpr TileSet<T, Walk::Indexed> kIndexed{};
   static constexpr TileSet<T, Walk::Marked, kSparseRows> kMarked{};
@@ -71,29 +72,38 @@ class Multiplier {
   /// The tile loads whole vectors, so a panel that ends inside one is always packed.
   bool is_packed(int64_t width) const { return packs_all_ || width % kLanes != 0; }
 
-  void pack_b(Span columns, Span depths, T* packed) const {
-    for (int64_t j = 0; j < columns.size; j += panel_width_) {
-      const int64_t width = smaller(panel_width_, columns.size - j);
-      if (!is_packed(width)) continue;
-      T* const panel = packs_all_ ? packed + j * depths.size : packed;
-      const Block from{b_at(depths.begin, columns.begin + j), p_.b.row_stride, p_.b.column_stride};
-      if (from.column_stride == 1) {
-        pack_rows(depths.size, width, static_cast<const T*>(from.data), panel);
-        continue;
+  /// Copies rows into panels that start `jump` columns apart, a few rows at a time, so that it reads memory in order.
+  /// A panel's rows are filled up to whole vectors with zeros.
+  static void pack_panels(const T* from, int64_t from_step, int64_t depth, int64_t columns, int64_t jump, T* to,
+                          int64_t width) {
+    constexpr int64_t kRows = 8;
+    for (int64_t first = 0; first < depth; first += kRows) {
+      const int64_t last = smaller(first + kRows, depth);
+      T* panel = to;
+      for (int64_t j = 0; j < columns; j += jump, panel += depth * width) {
+        for_each_pack<T>(smaller(width, columns - j), [&](int64_t i, int64_t lanes) {
+#pragma GCC unroll 8
+          for (int64_t k = first; k < last; ++k)
+            Pack<T>::load(from + k * from_step + j + i, lanes).store(panel + k * width + i);
+        });
       }
-      for (int64_t k = 0; k < depths.size && width % kLanes != 0; ++k) {
-        Pack<T>(0).store(panel + k * panel_width_ + width / kLanes * kLanes);
-      }
-      copy_block<T>(depths.size, width, {panel, panel_width_}, from);
     }
   }
 
-  void pack_rows(int64_t depth, int64_t width, const T* from, T* panel) const {
-    const int64_t from_step = p_.b.row_stride;
-    const int64_t step = panel_width_;
-    for_each_pack<T>(width, [&](int64_t i, int64_t lanes) {
-      for (int64_t k = 0; k < depth; ++k) Pack<T>::load(from + k * from_step + i, lanes).store(panel + k * step + i);
-    });
+  void pack_b(Span columns, Span depths, T* packed) const {
+    if (p_.b.column_stride == 1) {
+      const int64_t skipped = packs_all_ ? 0 : columns.size / panel_width_ * panel_width_;
+      return pack_panels(b_at(depths.begin, columns.begin + skipped), p_.b.row_stride, depths.size,
+                         columns.size - skipped, panel_width_, packed, panel_width_);
+    }
+    for (int64_t j = 0; j < columns.size; j += panel_width_, packed += depths.size * panel_width_) {
+      const int64_t width = smaller(panel_width_, columns.size - j);
+      for (int64_t k = 0; k < depths.size && width % kLanes != 0; ++k) {
+        Pack<T>(0).store(packed + k * panel_width_ + width / kLanes * kLanes);
+      }
+      copy_block<T>(depths.size, width, {packed, panel_width_},
+                    {b_at(depths.begin, columns.begin + j), p_.b.row_stride, p_.b.column_stride});
+    }
   }
 
   bool b_is_finite(Span columns, Span depths, const T* packed) const {
@@ -108,12 +118,13 @@ class Multiplier {
     const bool skips = sparse_ && b_is_finite(columns, depths, packed);
     const auto& by_size = skips ? kMarked.tiles : indexed ? kIndexed.tiles : kStrided.tiles;
     // A transposed strip touches one cache line for each k, which is worth avoiding if many panels reuse it.
-    const bool packs_a = !indexed && !skips && p_.a.column_stride > 16 && columns.size >= 8 * panel_width_;
+    const bool packs_a =
+        !indexed && !skips && p_.a.row_stride == 1 && p_.a.column_stride > 16 && columns.size >= 4 * panel_width_;
     const bool is_first = depths.begin == 0 && !p_.accumulates;
     const int64_t full_rows = skips ? kSparseRows : tile_rows(vectors_);
     const int64_t most_strips = skips ? Marks<T>::kStrips : columns.size <= panel_width_ ? p_.m : kBandStrips;
     Marks<T> marks;
-    const Scratch packed_a(packs_a ? kBandStrips * depths.size * kMaxTileRows * int64_t{sizeof(T)} : 0);
+    const Scratch packed_a(packs_a ? kBandStrips * depths.size * kPackedRows * int64_t{sizeof(T)} : 0);
 
     Tiles<T> tiles;
     tiles.depth = depths.size;
@@ -124,10 +135,11 @@ class Multiplier {
       // The last two strips share their rows evenly, since a very low tile waits on its own sums.
       const int64_t left = p_.m - row;
       rows = left > full_rows && left < 2 * full_rows ? (left + 1) / 2 : smaller(left, full_rows);
-      tiles.count = left < 2 * full_rows ? 1 : smaller(most_strips, (left - (left % rows == 0 ? 0 : rows)) / rows);
+      tiles.count = left < 2 * full_rows ? 1 + static_cast<int>(left == 2 * rows && !skips)
+                                         : smaller(most_strips, (left - (left % rows == 0 ? 0 : rows)) / rows);
       aim_at_a(tiles, row, rows, depths.begin);
       if (skips) marks.find(tiles.a, rows * tiles.count, depths.size, p_.a);
-      if (packs_a) pack_a(tiles, rows, left, static_cast<T*>(packed_a.data()));
+      if (packs_a) pack_a(tiles, rows, static_cast<T*>(packed_a.data()));
       for (int64_t j = 0; j < columns.size; j += panel_width_) {
         const int64_t column = columns.begin + j;
         tiles.columns = smaller(panel_width_, columns.size - j);
@@ -154,18 +166,11 @@ class Multiplier {
     tiles.a_step = p_.a.column_stride;
   }
 
-  /// Where `a` has them, it copies more rows than a strip's, to make whole vectors.
-  static void pack_a(Tiles<T>& tiles, int64_t rows, int64_t rows_left, T* packed) {
-    const int64_t strip_size = tiles.depth * kMaxTileRows;
-    for (int64_t strip = 0; strip < tiles.count; ++strip) {
-      copy_block<T>(tiles.depth, smaller(kMaxTileRows, rows_left - strip * rows),
-                    {packed + strip * strip_size, kMaxTileRows},
-                    {const_cast<T*>(tiles.a) + strip * tiles.a_strip_step, tiles.a_step, tiles.a_row_step});
-    }
+  static void pack_a(Tiles<T>& tiles, int64_t rows, T* packed) {
+    pack_panels(tiles.a, tiles.a_step, tiles.depth, rows * tiles.count, rows, packed, kPackedRows);
     tiles.a = packed;
-    tiles.a_strip_step = strip_size;
-    tiles.a_row_step = 1;
-    tiles.a_step = kMaxTileRows;
+    tiles.a_strip_step = tiles.depth * kPackedRows;
+    tiles.a_step = kPackedRows;
   }
 
   const Product& p_;

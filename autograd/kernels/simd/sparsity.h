@@ -13,7 +13,8 @@ inline constexpr int kSparseRows = 3;
 /// Judges from a small sample whether skipping repays the search.
 template <class T>
 bool is_sparse(const Product& p) {
-  if (p.row_offsets != nullptr || p.m < 12 || p.k < 48 || p.n < 2 * Pack<T>::kLanes || p.m * p.k < 8192) return false;
+  if (p.row_offsets != nullptr || p.m < 12 || p.k < 32 || p.n < 2 * Pack<T>::kLanes || p.m * p.k * p.n < 1 << 18)
+    return false;
   if (p.a.column_stride != 1 && p.a.row_stride != 1) return false;
   constexpr int64_t kSamples = 32;
   int64_t empty = 0;

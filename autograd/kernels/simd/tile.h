@@ -84,6 +84,13 @@ HWY_INLINE void add_terms(const Tiles<T>& tiles, int64_t strip, Pack<T> (&sums)[
   }
 }
 
+/// Stops the compiler from working out every row's address beforehand, and spilling them.
+template <class T>
+HWY_INLINE void advance(T*& pointer, int64_t step) {
+  pointer += step;
+  asm("" : "+r"(pointer));
+}
+
 /// Calls `body(row, vector)`, unrolled, so that the sums stay in registers.
 template <int kRows, int kVectors, class Body>
 HWY_INLINE void for_each_sum(const Body& body) {
@@ -97,20 +104,25 @@ HWY_INLINE void for_each_sum(const Body& body) {
 template <class T, Walk kWalk, int kRows, int kVectors>
 [[gnu::flatten]] void multiply_tiles(const Tiles<T>& tiles) {
   using P = Pack<T>;
+  T* c = tiles.c;
+  const T* addend = tiles.addend;
   for (int64_t strip = 0; strip < tiles.count; ++strip) {
     P sums[kRows][kVectors];
     for_each_sum<kRows, kVectors>([&](int r, int v) { sums[r][v] = 0; });
     add_terms<T, kWalk>(tiles, strip, sums);
     // Copies, because the compiler must assume that a vector store can change anything.
-    T* const c = tiles.c + strip * kRows * tiles.c_step;
-    const T* const addend = tiles.addend + strip * kRows * tiles.addend_step;
     const int64_t c_step = tiles.c_step;
     const int64_t addend_step = tiles.addend_step;
     const auto finish = [&](int64_t last_lanes) {
       const auto lanes = [&](int v) { return v == kVectors - 1 ? last_lanes : P::kLanes; };
-      for_each_sum<kRows, kVectors>(
-          [&](int r, int v) { sums[r][v] = sums[r][v] + P::load(addend + r * addend_step + v * P::kLanes, lanes(v)); });
-      for_each_sum<kRows, kVectors>([&](int r, int v) { sums[r][v].store(c + r * c_step + v * P::kLanes, lanes(v)); });
+      for_each_sum<kRows, kVectors>([&](int r, int v) {
+        sums[r][v] = sums[r][v] + P::load(addend + v * P::kLanes, lanes(v));
+        if (v == kVectors - 1) advance(addend, addend_step);
+      });
+      for_each_sum<kRows, kVectors>([&](int r, int v) {
+        sums[r][v].store(c + v * P::kLanes, lanes(v));
+        if (v == kVectors - 1) advance(c, c_step);
+      });
     };
     tiles.columns >= kVectors* P::kLanes ? finish(P::kLanes) : finish(tiles.columns - (kVectors - 1) * P::kLanes);
   }
