@@ -30,11 +30,11 @@ Tensor random_matrix(int64_t rows, int64_t columns, DType type, double density, 
 
 TEST(Product, MatchesEigenAndIgnoresTheThreadCount) {
   Generator generator(7);
-  for (int trial = 0; trial < 160; ++trial) {
+  for (int trial = 0; trial < 240; ++trial) {
     const auto size = [&](int64_t axis) {
       return 1 + generator.below(trial % 3 == axis ? 700 : trial % 4 == 0 ? 9 : 75);
     };
-    const Shape sizes = {size(0), size(1), size(2)};
+    const Shape sizes = {size(0), trial % 7 == 0 ? 1 : size(1), size(2)};
     const DType type = trial % 5 == 0 ? kFloat64 : kFloat32;
     const Tensor a = random_matrix(sizes[0], sizes[2], type, trial % 2 == 0 ? 1 : 0.15, generator);
     const Tensor b = random_matrix(sizes[2], sizes[1], type, 1, generator);
@@ -43,7 +43,10 @@ TEST(Product, MatchesEigenAndIgnoresTheThreadCount) {
     const Threads one(1);
     const Tensor alone = linear(a, b.mT(), bias);
     ASSERT_TRUE(matches(alone, product_by_eigen(a, b) + bias, type == kFloat32 ? 1e-4 : 1e-12));
+    const Tensor without_bias = matmul(a, b);
+    ASSERT_TRUE(matches(without_bias + bias, alone, 1e-4));
     const Threads many(2 + trial % 4);
+    ASSERT_TRUE(identical(matmul(a, b), without_bias));
     ASSERT_TRUE(identical(linear(a, b.mT(), bias), alone));
   }
 }
