@@ -59,14 +59,14 @@ void multiply_in_stretches(DType type, const Product& product, int64_t stretches
 
 /// A single column would leave most lanes of the tile idle. Returns false if there is no better way.
 bool multiply_by_column(DType type, const Product& p) {
-  if (p.row_offsets != nullptr || p.m == 1 || p.k < 16) return false;
+  if (p.row_offsets != nullptr || p.k < 16) return false;
   if (p.a.column_stride == 1 && p.b.row_stride == 1) {
     parallel_for(p.m, p.m * (p.k / 4 + 10), [&](int64_t begin, int64_t end) {
       of(type).multiply_vector(part_of(p, element_size(type), {begin, end}, {0, 1}, {0, p.k}));
     });
     return true;
   }
-  if (p.a.row_stride != 1 || p.c.row_stride != 1 || p.bias != nullptr) return false;
+  if (p.m == 1 || p.a.row_stride != 1 || p.c.row_stride != 1 || p.bias != nullptr) return false;
   multiply(type, {.m = 1,
                   .n = p.m,
                   .k = p.k,

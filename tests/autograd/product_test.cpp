@@ -51,6 +51,12 @@ TEST(Product, MatchesEigenAndIgnoresTheThreadCount) {
   }
 }
 
+TEST(Product, ARowTimesAColumnIgnoresTheRowsAroundIt) {
+  const Tensor a = randn({9, 100});
+  const Tensor b = randn({100, 1});
+  for (int64_t row = 0; row < 9; ++row) EXPECT_TRUE(identical(matmul(a[Slice(row, row + 1)], b)[0], matmul(a, b)[row]));
+}
+
 TEST(Product, SkippingZerosStillLetsNanAndInfinityThrough) {
   for (const double poison : {NAN, INFINITY}) {
     for (const int64_t columns : {32, 100}) {
