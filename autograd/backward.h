@@ -6,6 +6,7 @@
 
 namespace backtape {
 
+/// How `grad` runs.
 struct GradOptions {
   /// Record the backward pass, so that the gradients can be differentiated again.
   bool create_graph = false;

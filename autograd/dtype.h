@@ -12,12 +12,14 @@ using std::int64_t;
 enum class DType : std::uint8_t { Bool, UInt8, Int64, Float32, Float64 };
 inline constexpr int kDTypeCount = 5;
 
+/// LibTorch's spellings of the types.
 inline constexpr DType kBool = DType::Bool;
 inline constexpr DType kUInt8 = DType::UInt8;
 inline constexpr DType kInt64 = DType::Int64;
 inline constexpr DType kFloat32 = DType::Float32;
 inline constexpr DType kFloat64 = DType::Float64;
 
+/// Whether tensors of the type can have gradients.
 constexpr bool is_floating(DType type) { return type >= kFloat32; }
 
 /// Bytes in one element.

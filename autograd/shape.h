@@ -35,6 +35,7 @@ class Shape {
   /// `count` copies of `value`.
   static Shape filled(int64_t count, int64_t value);
 
+  /// As for a std::vector.
   int64_t size() const { return size_; }
   bool empty() const { return size_ == 0; }
   int64_t operator[](int64_t index) const { return items_[index]; }

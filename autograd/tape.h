@@ -33,6 +33,7 @@ struct Partial {
   Rule rule;
 };
 
+/// "With respect to": pairs an input with its rule, for `record`.
 template <class Rule>
 Partial<Rule> wrt(const Tensor& input, Rule rule) {
   return {input, std::move(rule)};

@@ -48,6 +48,7 @@ class HookHandle {
   std::weak_ptr<Hook> hook_;
 };
 
+/// How `Tensor::backward` runs.
 struct BackwardOptions {
   bool retain_graph = false;  ///< Keep the saved values, for another backward pass.
 };
@@ -67,11 +68,14 @@ class Tensor {
   /// Assigning to a view, as in `x[0] = 1`, writes the elements.
   void operator=(const Operand& values) &&;  // NOLINT(misc-unconventional-assign-operator)
 
+  /// Whether it has elements at all. Nearly everything else throws for an undefined tensor.
   bool defined() const { return static_cast<bool>(impl_); }
+  /// The element type and the sizes.
   DType dtype() const { return impl().dtype; }
   const Shape& shape() const { return impl().shape; }
   /// Steps between neighbours along each axis, in elements.
   const Shape& strides() const { return impl().strides; }
+  /// The number of axes, one axis's size, and the total in elements and in bytes.
   int64_t dim() const { return shape().size(); }
   int64_t size(int64_t axis) const { return shape()[detail::wrap_axis(axis, shape())]; }
   int64_t numel() const { return impl().numel; }
@@ -104,6 +108,7 @@ class Tensor {
     return {values.span<T>().begin(), values.span<T>().end()};
   }
 
+  /// Whether ops on it are recorded.
   bool requires_grad() const { return impl().requires_grad; }
   /// Whether no recorded op made this tensor.
   bool is_leaf() const;
@@ -115,6 +120,7 @@ class Tensor {
   void set_grad(const Tensor& gradient) const;
   /// Makes backward fill `grad` although this is no leaf.
   void retain_grad() const;
+  /// Calls `hook` on this tensor's gradient in each backward pass.
   HookHandle register_hook(Hook hook) const;
   /// The same elements, without history.
   Tensor detach() const;

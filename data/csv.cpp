@@ -1,4 +1,5 @@
 #include <backtape/data/csv.h>
+#include <backtape/data/text.h>
 
 #include <csv.h>
 #include <fast_float/fast_float.h>
@@ -87,12 +88,6 @@ std::string csv_cell(std::string_view text) {
   std::string quoted(csv_write(nullptr, 0, cell.data(), cell.size()), 0);
   csv_write(quoted.data(), quoted.size(), cell.data(), cell.size());
   return quoted;
-}
-
-std::string lower_case(std::string_view text) {
-  std::string lower(text);
-  std::ranges::transform(lower, lower.begin(), [](unsigned char letter) { return std::tolower(letter); });
-  return lower;
 }
 
 }  // namespace backtape::data

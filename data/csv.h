@@ -52,6 +52,4 @@ std::optional<double> parse_number(std::string_view cell);
 /// The text as one cell that a spreadsheet will neither split nor run as a formula.
 std::string csv_cell(std::string_view text);
 
-std::string lower_case(std::string_view text);
-
 }  // namespace backtape::data

@@ -26,6 +26,7 @@ class Dataset {
   Dataset(const Tensor& x, const Tensor& y, Options options);
   explicit Dataset(const Tensor& x, const Tensor& y = {});
 
+  /// The number of examples, and those that an int64 vector numbers.
   int64_t size() const { return size_; }
   Batch get(const Tensor& rows) const { return fetch_(rows); }
   /// The examples that an int64 vector numbers, without a copy.

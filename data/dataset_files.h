@@ -7,6 +7,7 @@
 
 namespace backtape::data {
 
+/// What the files alone may leave open.
 struct ReadOptions {
   std::string label{};     ///< A table's label column: its name, "first" or "last". By default, detected.
   bool test_only = false;  ///< Skip the training set if there is a test set.

@@ -19,7 +19,7 @@ void for_bands(const Tensor& array, const auto& visit) {
 
 void require_finite(const Tensor& array) {
   for_bands(array, [](const Tensor& band, int64_t first) {
-    if (sum(band.to(kFloat32) * 0).item() == 0) return;
+    if (all_finite(band.to(kFloat32))) return;
     fail("example {} holds NaN, infinity or a number too large for float32",
          first + 1 + nonzero(!isfinite(band.to(kFloat32)))[{0, 0}].item<int64_t>());
   });

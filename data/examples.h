@@ -8,11 +8,13 @@
 
 namespace backtape::data {
 
+/// Each example's class.
 struct Labels {
   Tensor indices{};                    ///< int64, into `classes`. Undefined if there are no labels.
   std::vector<std::string> classes{};  ///< Each name once: numbers by value, then text.
 };
 
+/// A set of examples, held in memory.
 struct Examples {
   /// Pictures: [count, height, width], from 0 to 255, as uint8 unless they have finer shades.
   /// Anything else: float32 [count, features].

@@ -1,5 +1,5 @@
-#include <backtape/data/csv.h>
 #include <backtape/data/folders.h>
+#include <backtape/data/text.h>
 
 #include <fmt/ranges.h>
 

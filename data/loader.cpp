@@ -26,6 +26,10 @@ void DataLoader::seek(const Position& position) {
   if (options_.shuffle) order_ = Tensor();
 }
 
+void DataLoader::leave_broken_epoch() {
+  if (position_.batch != 0) seek({position_.seed, position_.epoch + 1, 0});
+}
+
 Slice DataLoader::own_part(int64_t examples) {
   share_ = 1;
   if (team_ == nullptr) return Slice();
@@ -66,7 +70,7 @@ DataLoader::Iterator& DataLoader::Iterator::operator++() {
 }
 
 DataLoader::Iterator DataLoader::begin() {
-  if (position_.batch != 0) seek({position_.seed, position_.epoch + 1, 0});
+  leave_broken_epoch();
   return {this, size() - 1, next()};
 }
 

@@ -24,6 +24,7 @@ class Team {
   ~Team() = default;
 };
 
+/// The size and order of the batches.
 struct LoaderOptions {
   int64_t batch = 1;
   bool shuffle = false;                 ///< A new order for each epoch.
@@ -50,6 +51,8 @@ class DataLoader {
   };
   const Position& position() const { return position_; }
   void seek(const Position& position);
+  /// Goes on to the next epoch if this one was begun.
+  void leave_broken_epoch();
 
   /// The next batch, from one epoch into the next without end.
   Batch next();

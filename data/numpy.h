@@ -13,6 +13,7 @@ Tensor read_npy(const Path& path);
 Tensor parse_npy(const Tensor& bytes);
 NamedTensors read_npz(const Path& path);
 
+/// Both replace the file in one step.
 void write_npy(const Path& path, const Tensor& array);
 void write_npz(const Path& path, const NamedTensors& arrays, bool compressed = false);
 

@@ -7,6 +7,7 @@
 
 namespace backtape::data {
 
+/// Larger pictures are refused before they are decoded.
 inline constexpr int64_t kMaxPicturePixels = 250'000'000;
 
 /// uint8 [height, width, 4]: red, green, blue and opacity, turned as the EXIF tag says.

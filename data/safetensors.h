@@ -9,9 +9,11 @@
 
 namespace backtape::data {
 
+/// What a file holds: tensors and strings, each by name.
 using NamedTensors = std::map<std::string, Tensor>;
 using Metadata = std::map<std::string, std::string>;
 
+/// A whole file.
 struct TensorFile {
   NamedTensors tensors;
   Metadata metadata{};

@@ -5,6 +5,7 @@
 
 namespace backtape::data {
 
+/// The size of the spiral.
 struct SpiralOptions {
   int64_t arms = 7;
   int64_t classes = 7;   ///< Arm i is of class i mod this.

@@ -1,4 +1,5 @@
 #include <backtape/data/table_layout.h>
+#include <backtape/data/text.h>
 
 #include <algorithm>
 #include <cmath>

@@ -5,6 +5,8 @@
 #include <utf8proc.h>
 #include <zlib.h>
 
+#include <algorithm>
+#include <cctype>
 #include <optional>
 #include <system_error>
 
@@ -34,6 +36,12 @@ std::optional<std::string> mapped(std::string_view text, int options) {
 }  // namespace
 
 std::optional<std::string> normalized(std::string_view text) { return mapped(text, 0); }
+
+std::string lower_case(std::string_view text) {
+  std::string lower(text);
+  std::ranges::transform(lower, lower.begin(), [](unsigned char letter) { return std::tolower(letter); });
+  return lower;
+}
 
 std::string folded(std::string_view text) {
   if (text.ends_with('.')) text.remove_suffix(1);

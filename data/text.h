@@ -31,6 +31,9 @@ class TextFile {
 /// The text with its accents composed, or nothing if it is not UTF-8.
 std::optional<std::string> normalized(std::string_view text);
 
+/// Only ASCII letters change.
+std::string lower_case(std::string_view text);
+
 /// What is left of UTF-8 text without letter case, the width of its letters and a closing full stop.
 std::string folded(std::string_view text);
 

@@ -6,6 +6,7 @@
 
 namespace backtape::distributed {
 
+/// How gradients are exchanged.
 struct DataParallelOptions {
   int64_t bucket_bytes = int64_t{1} << 20;  ///< Gradients are sent in pieces of about this size.
 };

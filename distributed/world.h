@@ -14,6 +14,7 @@ class World {
   World(const World&) = delete;
   ~World();
 
+  /// This process's number from 0, and how many there are.
   int rank() const { return rank_; }
   int size() const { return size_; }
 

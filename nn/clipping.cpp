@@ -11,9 +11,9 @@ double clip_grad_norm_(const std::vector<Tensor>& params, double max_norm) {
   double squares = 0;
   for (const Tensor& parameter : params) {
     if (!parameter.grad().defined()) continue;
-    const double quick = sum(square(parameter.grad())).item();
+    const double quick = norm(parameter.grad()).item();
     // The squares of a large but finite float32 gradient overflow, and it is the very one to clip.
-    squares += std::isinf(quick) ? sum(square(parameter.grad().to(kFloat64))).item() : quick;
+    squares += std::pow(std::isinf(quick) ? norm(parameter.grad().to(kFloat64)).item() : quick, 2);
   }
   const double length = std::sqrt(squares);
   require(std::isfinite(length), "clip_grad_norm_: the gradients' norm is {}; an AnomalyGuard finds the op at fault",
@@ -32,9 +32,8 @@ void clip_grad_value_(const std::vector<Tensor>& params, double limit) {
 }
 
 bool grads_are_finite(const std::vector<Tensor>& params) {
-  return std::ranges::all_of(params, [](const Tensor& parameter) {
-    return !parameter.grad().defined() || sum(parameter.grad() * 0).item() == 0;
-  });
+  return std::ranges::all_of(
+      params, [](const Tensor& parameter) { return !parameter.grad().defined() || all_finite(parameter.grad()); });
 }
 
 }  // namespace backtape::nn

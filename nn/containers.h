@@ -44,6 +44,7 @@ class Sequential : public Layer<Sequential> {
     return *child;
   }
 
+  /// Runs them all.
   Tensor forward(const Input& x);
   /// Runs one child.
   Tensor forward(const Input& x, int64_t index);
@@ -72,6 +73,7 @@ class ModuleList : public Module {
     for (int64_t i = 0; i < count; ++i) append(M(arguments...));
   }
 
+  /// Takes a module over, under the next number, and returns it.
   M& append(M module) { return add(std::to_string(size()), std::move(module)); }
   int64_t size() const { return std::ssize(children()); }
   M& operator[](int64_t index) const {

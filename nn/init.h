@@ -6,9 +6,11 @@
 
 namespace backtape::nn::init {
 
+/// Every element the same.
 void constant_(const Tensor& tensor, double value);
 inline void zeros_(const Tensor& tensor) { constant_(tensor, 0); }
 inline void ones_(const Tensor& tensor) { constant_(tensor, 1); }
+/// Independent draws.
 void uniform_(const Tensor& tensor, double low = 0, double high = 1);
 void normal_(const Tensor& tensor, double mean = 0, double deviation = 1);
 

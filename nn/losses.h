@@ -6,8 +6,10 @@
 
 namespace backtape::nn {
 
+/// What becomes of the examples' losses.
 enum class Reduction : std::uint8_t { None, Sum, Mean };
 
+/// For `cross_entropy` and `nll_loss`.
 struct ClassLossOptions {
   Tensor weight{};              ///< One for each class.
   int64_t ignore_index = -100;  ///< Examples with this label count for nothing.
@@ -21,14 +23,17 @@ Tensor cross_entropy(const Input& logits, const Tensor& target, const ClassLossO
 /// The same for log-probabilities.
 Tensor nll_loss(const Input& log_probabilities, const Tensor& target, const ClassLossOptions& options = {});
 
+/// For `binary_cross_entropy_with_logits`.
 struct BinaryLossOptions {
   Tensor weight{};      ///< Broadcast over the elements.
   Tensor pos_weight{};  ///< Multiplies the loss of positive targets.
   Reduction reduction = Reduction::Mean;
 };
+/// A sigmoid and its log-likelihood, for targets from 0 to 1 in the logits' shape.
 Tensor binary_cross_entropy_with_logits(const Input& logits, const Tensor& target,
                                         const BinaryLossOptions& options = {});
 
+/// For `mse_loss` and `l1_loss`.
 struct LossOptions {
   Reduction reduction = Reduction::Mean;
 };
@@ -36,12 +41,15 @@ struct LossOptions {
 Tensor mse_loss(const Input& prediction, const Tensor& target, const LossOptions& options = {});
 Tensor l1_loss(const Input& prediction, const Tensor& target, const LossOptions& options = {});
 
+/// For `huber_loss`.
 struct HuberOptions {
   Reduction reduction = Reduction::Mean;
   double delta = 1;  ///< Where the square gives way to a straight line.
 };
+/// Half the squared error where that is small, and a straight line beyond.
 Tensor huber_loss(const Input& prediction, const Tensor& target, const HuberOptions& options = {});
 
+/// For `multi_margin_loss`.
 struct MarginOptions {
   double margin = 1;
   Reduction reduction = Reduction::Mean;

@@ -177,6 +177,7 @@ class Layer : public Module {
   }
 };
 
+/// A Layer whose errors name the line that called it.
 template <class Self>
 using BuiltInLayer = Layer<Self, true>;
 

@@ -7,6 +7,7 @@
 
 namespace backtape::nn {
 
+/// How `Network::fit` trains.
 struct FitOptions {
   double lr = 1e-3;
   std::string optimizer = "adam";  ///< As for `make_optimizer`.
@@ -18,11 +19,13 @@ struct FitOptions {
   std::function<bool(const History&)> on_epoch{};
 };
 
+/// How a Network's weights start.
 struct NetworkOptions {
   /// "default" (PyTorch's), or with zero biases "normal" (N(0, 1)), "xavier" or "kaiming".
   std::string initializer = "default";
 };
 
+/// A stack of dense layers with its cost.
 class Network : public Module {
  public:
   /// Without a number of inputs, the first `fit` takes it from its data.
@@ -47,6 +50,7 @@ class Network : public Module {
   /// The same, recorded, for a loop of your own.
   Tensor forward(const Tensor& x);
 
+  /// A deep copy.
   Network clone() const;
 
   struct Cost;

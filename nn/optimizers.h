@@ -29,6 +29,7 @@ struct GroupOptions {
   std::optional<double> momentum{};
 };
 
+/// What all optimizers share. Any of them can be moved into one.
 class Optimizer {
  public:
   Optimizer(const Optimizer&) = delete;
@@ -41,6 +42,7 @@ class Optimizer {
   /// Clears the gradients.
   void zero_grad();
 
+  /// Adds parameters with settings of their own.
   void add_param_group(const std::vector<Tensor>& params, GroupOptions options = {});
   std::span<ParamGroup> param_groups() { return groups_; }
   /// The parameters of all groups.
@@ -69,6 +71,7 @@ class Optimizer {
   std::vector<State> states_;  // one for each parameter
 };
 
+/// PyTorch's settings and defaults for SGD.
 struct SGDOptions {
   double lr = 1e-3;
   double momentum = 0;
@@ -76,10 +79,12 @@ struct SGDOptions {
   double weight_decay = 0;
   bool nesterov = false;
 };
+/// Gradient descent, with optional momentum.
 struct SGD : Optimizer {
   explicit SGD(const std::vector<Tensor>& params, SGDOptions options = {});
 };
 
+/// PyTorch's settings and defaults for RMSprop.
 struct RMSPropOptions {
   double lr = 1e-2;
   double alpha = 0.99;
@@ -87,17 +92,20 @@ struct RMSPropOptions {
   double weight_decay = 0;
   double momentum = 0;
 };
+/// Divides each step by the root of a running mean of squared gradients.
 struct RMSProp : Optimizer {
   explicit RMSProp(const std::vector<Tensor>& params, RMSPropOptions options = {});
 };
 using RMSprop = RMSProp;
 
+/// PyTorch's settings and defaults for Adam and AdamW.
 struct AdamOptions {
   double lr = 1e-3;
   std::pair<double, double> betas = {0.9, 0.999};
   double eps = 1e-8;
   std::optional<double> weight_decay{};  ///< By default 0 for Adam, and 0.01 for AdamW.
 };
+/// RMSProp with momentum and bias correction.
 struct Adam : Optimizer {
   explicit Adam(const std::vector<Tensor>& params, AdamOptions options = {});
 };

@@ -28,10 +28,14 @@ std::vector<int64_t> numbers(const data::NamedTensors& all, const char* part, bo
   return all.at(part).to_vector<int64_t>();
 }
 
-void restore(const Run& run, const data::TensorFile& file) {
+void restore(const Run& run, const data::TensorFile& file, const data::Metadata& settings) {
   require(file.metadata.contains(kVersionKey), "it is not a checkpoint; nn::load reads a model's weights");
   require(file.metadata.at(kVersionKey) == kVersion, "it is a checkpoint of version {}, and this backtape reads {}",
           file.metadata.at(kVersionKey), kVersion);
+  for (const auto& [name, value] : settings) {
+    const std::string saved = file.metadata.contains(name) ? file.metadata.at(name) : "";
+    require(saved == value, "the run began with {} {}, and cannot go on with {}", name, saved, value);
+  }
   const auto random = numbers(file.tensors, "generator", true, 1);
   const auto schedule = numbers(file.tensors, "schedule", run.schedule != nullptr, 1);
   const auto loader = numbers(file.tensors, "loader", run.loader != nullptr, 5);
@@ -81,9 +85,9 @@ void save_checkpoint(const Run& run, const data::Path& path, const data::TensorF
   data::write_safetensors(path, file);
 }
 
-data::TensorFile load_checkpoint(const Run& run, const data::Path& path) {
+data::TensorFile load_checkpoint(const Run& run, const data::Path& path, const data::Metadata& settings) {
   data::TensorFile file = data::read_safetensors(path);
-  data::naming(path, [&] { restore(run, file); });
+  data::naming(path, [&] { restore(run, file, settings); });
   file.metadata.erase(kVersionKey);
   return {section(file.tensors, "extra."), file.metadata};
 }

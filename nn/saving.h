@@ -25,7 +25,8 @@ struct Run {
 /// `extra` holds whatever else you want back.
 void save_checkpoint(const Run& run, const data::Path& path, const data::TensorFile& extra = {});
 
-/// Puts the run where it was, and returns `extra`. If the file does not fit, nothing changes.
-data::TensorFile load_checkpoint(const Run& run, const data::Path& path);
+/// Puts the run where it was, and returns `extra`. If the file does not fit, or its metadata differs
+/// from one of the `settings`, nothing changes.
+data::TensorFile load_checkpoint(const Run& run, const data::Path& path, const data::Metadata& settings = {});
 
 }  // namespace backtape::nn

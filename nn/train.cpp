@@ -68,10 +68,7 @@ class Trainer {
       : run_(run), step_(step), options_(options) {}
 
   History train() {
-    if (options_.resume) resume();
-    // A loader that was left inside an epoch starts the next.
-    if (const auto at = run_.loader->position(); !options_.resume && at.batch != 0)
-      run_.loader->seek({at.seed, at.epoch + 1, 0});
+    options_.resume ? resume() : run_.loader->leave_broken_epoch();
     if (!run_.model.is_training()) run_.model.train();
     const GradModeGuard recording(true);
     while (std::ssize(history_.epochs) < options_.epochs && !is_out_of_patience() && !history_.interrupted) {
@@ -122,7 +119,7 @@ class Trainer {
 
   void require_finite_weights() const {
     for (const Tensor& parameter : run_.optimizer.parameters()) {
-      require(sum(parameter.detach() * 0).item() == 0,
+      require(all_finite(parameter),
               "training stopped: a weight became NaN or infinite in epoch {}; try a lower learning rate",
               history_.epochs.size() + 1);
     }
@@ -131,18 +128,16 @@ class Trainer {
   void close_epoch() {
     const Metrics validation =
         options_.validation != nullptr ? evaluate(run_.model, *options_.validation, step_) : Metrics();
-    history_.epochs.push_back({tally_.means(), validation, tally_.seconds});
+    add_epoch({tally_.means(), validation, tally_.seconds});
     tally_ = {};
-    find_best_epoch();
     if (options_.patience == 0 || history_.best_epoch != std::ssize(history_.epochs) - 1) return;
     for (const auto& [name, tensor] : run_.model.state_dict()) best_[name] = tensor.clone();
   }
 
-  void find_best_epoch() {
-    for (int64_t i = searched_; i < std::ssize(history_.epochs); searched_ = ++i) {
-      const double lowest = history_.best_epoch < 0 ? INFINITY : history_.epochs[history_.best_epoch].validation.loss;
-      if (history_.epochs[i].validation.loss < lowest) history_.best_epoch = i;
-    }
+  void add_epoch(const Epoch& epoch) {
+    const double lowest = history_.best_epoch < 0 ? INFINITY : history_.epochs[history_.best_epoch].validation.loss;
+    if (epoch.validation.loss < lowest) history_.best_epoch = std::ssize(history_.epochs);
+    history_.epochs.push_back(epoch);
   }
 
   bool is_out_of_patience() const {
@@ -157,18 +152,12 @@ class Trainer {
   }
 
   void resume() {
-    data::Metadata saved = data::read_safetensors(options_.checkpoint).metadata;
-    for (const auto& [name, value] : options_.settings) {
-      require(saved[name] == value, "{}: the run began with {} {}, and cannot go on with {}",
-              options_.checkpoint.c_str(), name, saved[name], value);
-    }
-    const data::TensorFile extra = load_checkpoint(run_, options_.checkpoint);
-    history_.epochs = as_records<Epoch>(extra.tensors, "history");
+    const data::TensorFile extra = load_checkpoint(run_, options_.checkpoint, options_.settings);
+    for (const Epoch& epoch : as_records<Epoch>(extra.tensors, "history")) add_epoch(epoch);
     for (const Tally& tally : as_records<Tally>(extra.tensors, "tally")) tally_ = tally;
     for (const auto& [name, tensor] : extra.tensors) {
       if (name.starts_with(kBest)) best_[name.substr(std::strlen(kBest))] = tensor;
     }
-    find_best_epoch();
   }
 
   static constexpr const char* kBest = "best.";
@@ -180,7 +169,6 @@ class Trainer {
   History history_;
   Tally tally_;
   StateDict best_;
-  int64_t searched_ = 0;  // epochs that `best_epoch` takes account of
 };
 
 }  // namespace

@@ -17,6 +17,7 @@ struct StepResult {
   Tensor loss;
   Tensor scores;
 };
+/// Runs the model on a batch.
 using StepFunction = std::function<StepResult(const data::Batch& batch)>;
 
 /// Means over examples. What was not measured is NaN.
@@ -25,18 +26,21 @@ struct Metrics {
   double accuracy = std::numeric_limits<double>::quiet_NaN();
 };
 
+/// One finished epoch.
 struct Epoch {
   Metrics training;  ///< Over the epoch's batches, as they came.
   Metrics validation;
   double seconds = 0;  ///< Spent in training steps.
 };
 
+/// What `train` returns, and shows to `on_epoch`.
 struct History {
   std::vector<Epoch> epochs;
   bool interrupted = false;  ///< A callback ended the run.
   int64_t best_epoch = -1;   ///< The index of the lowest validation loss.
 };
 
+/// What `on_step` is shown.
 struct Progress {
   int64_t epoch;  ///< From 0.
   int64_t batch;  ///< How many of this epoch's are done.
@@ -44,6 +48,7 @@ struct Progress {
   double loss;    ///< Of the last batch.
 };
 
+/// How long `train` runs, and what it does between steps.
 struct TrainOptions {
   int64_t epochs = 10;
   Schedule* schedule = nullptr;            ///< Stepped after each batch.

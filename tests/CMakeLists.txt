@@ -1,10 +1,12 @@
 find_package(GTest REQUIRED)
 find_package(Eigen3 REQUIRED NO_MODULE)
+find_package(ZLIB REQUIRED)
 include(GoogleTest)
 
 add_library(backtape_test_support STATIC support/support.cpp)
 target_include_directories(backtape_test_support PUBLIC ${PROJECT_SOURCE_DIR})
-target_link_libraries(backtape_test_support PUBLIC backtape::backtape GTest::gmock GTest::gtest_main Eigen3::Eigen)
+target_link_libraries(backtape_test_support PUBLIC backtape::backtape GTest::gmock GTest::gtest_main Eigen3::Eigen
+  ZLIB::ZLIB)
 target_compile_definitions(backtape_test_support PUBLIC
   BACKTAPE_SOURCE_DIR="${PROJECT_SOURCE_DIR}" BACKTAPE_BIN_DIR="${CMAKE_RUNTIME_OUTPUT_DIRECTORY}")
 target_compile_options(backtape_test_support PUBLIC -O0)  # the tests' own code only has to compile quickly
@@ -43,5 +45,3 @@ if(BACKTAPE_BUILD_APPS)
     set_source_files_properties(docs.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
   endif()
 endif()
-find_package(ZLIB REQUIRED)
-target_link_libraries(backtape_test_support PUBLIC ZLIB::ZLIB)

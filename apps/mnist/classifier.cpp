@@ -143,8 +143,7 @@ Classifier Classifier::load(const std::string& path) {
   return data::naming(path, [&] {
     Classifier classifier(blueprint_in(file));
     classifier.network.load_state_dict(file.tensors);
-    for (const auto& [name, tensor] : file.tensors)
-      require(all(isfinite(tensor)).item<bool>(), "{} holds NaN or infinity", name);
+    for (const auto& [name, tensor] : file.tensors) require(all_finite(tensor), "{} holds NaN or infinity", name);
     classifier.network.eval();
     return classifier;
   });

@@ -30,10 +30,4 @@ int check(const Arguments& arguments, app::Console& console);
 /// The whole program.
 int run(int argc, const char* const* argv);
 
-/// Tells one set of examples from another.
-std::string fingerprint(const data::Examples& examples);
-
-/// Splits a fifth off a set that came without a test set, the same for every run, and says so.
-data::Splits hold_out_test_set(const data::Examples& all, app::Console& console);
-
 }  // namespace backtape::mnist

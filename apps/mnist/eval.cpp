@@ -1,26 +1,10 @@
 #include <backtape/autograd.h>
-#include <backtape/data/files.h>
 
 #include <nlohmann/json.hpp>
 
 #include "apps/mnist/commands.h"
-#include "apps/mnist/download.h"
 
 namespace backtape::mnist {
-
-std::string fingerprint(const data::Examples& examples) {
-  // A thousand examples from all over the set tell sets apart, and cost nothing to hash.
-  const Tensor sample = examples.inputs[Slice(0, None, 1 + examples.size() / 1000)].contiguous();
-  const std::string sums = sha256(data::bytes_of(sample)) + sha256(data::bytes_of(examples.labels.indices));
-  return fmt::format("{} examples, {}", examples.size(), sha256(sums).substr(0, 16));
-}
-
-data::Splits hold_out_test_set(const data::Examples& all, app::Console& console) {
-  const data::HoldOut rows(all.size(), 0.2, 0);
-  console.say("There is no labelled test set, so a seeded random {} of the {} examples are held out as one.",
-              rows.held_out.numel(), all.size());
-  return {all.select(rows.kept), all.select(rows.held_out)};
-}
 
 int eval(const Arguments& arguments, app::Console& console) {
   Classifier classifier = Classifier::load(arguments.model);

@@ -2,6 +2,7 @@
 #include <backtape/data/csv.h>
 #include <backtape/data/files.h>
 #include <backtape/data/folders.h>
+#include <backtape/data/text.h>
 
 #include <nlohmann/json.hpp>
 

@@ -18,4 +18,10 @@ struct Source {
 /// The named data, fetched if need be. It never substitutes other data.
 data::Splits load(const Source& source, data::ReadOptions options, app::Console& console);
 
+/// Tells one set of examples from another.
+std::string fingerprint(const data::Examples& examples);
+
+/// Splits a fifth off a set that came without a test set, the same for every run, and says so.
+data::Splits hold_out_test_set(const data::Examples& all, app::Console& console);
+
 }  // namespace backtape::mnist

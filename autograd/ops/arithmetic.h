@@ -9,12 +9,15 @@
 
 namespace backtape {
 
+/// The sum, difference and product.
 Tensor add(const Operand& a, const Operand& b);
 Tensor sub(const Operand& a, const Operand& b);
 Tensor mul(const Operand& a, const Operand& b);
 /// True division: integers give float32.
 Tensor div(const Operand& a, const Operand& b);
+/// An integer to a negative integer power gives the whole part.
 Tensor pow(const Operand& base, const Operand& exponent);
+/// −x and x².
 Tensor neg(const Input& x);
 Tensor square(const Input& x);
 
@@ -25,6 +28,7 @@ Tensor maximum(const Operand& a, const Operand& b);
 /// Limits x to [low, high]; either bound may be `{}`. The gradient passes at the bounds.
 Tensor clamp(const Input& x, std::optional<Scalar> low, std::optional<Scalar> high = {});
 
+/// The same ops as operators.
 inline Tensor operator+(const Operand& a, const Operand& b) { return add(a, b); }
 inline Tensor operator-(const Operand& a, const Operand& b) { return sub(a, b); }
 inline Tensor operator*(const Operand& a, const Operand& b) { return mul(a, b); }

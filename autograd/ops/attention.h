@@ -6,6 +6,7 @@
 
 namespace backtape {
 
+/// What each query may see, and how its scores are scaled.
 struct AttentionOptions {
   /// Broadcast to [..., queries, keys]: bool, true where a query may look; or floats, added to the scores.
   Tensor attn_mask{};
@@ -15,8 +16,8 @@ struct AttentionOptions {
 };
 
 /// softmax(query keyᵀ · scale) value, for [..., queries, width], [..., keys, width] and [..., keys, any].
-/// A query that may see no key gives zeros. Memory grows with the length, not its square, unless there
-/// is dropout or a mask that needs a gradient.
+/// A query that may see no key gives zeros. For long sequences, memory grows with the length, not its square, unless
+/// there is dropout or a mask that needs a gradient.
 Tensor scaled_dot_product_attention(const Input& query, const Tensor& key, const Tensor& value,
                                     const AttentionOptions& options = {});
 

@@ -4,6 +4,7 @@
 
 namespace backtape {
 
+/// How the kernel moves, and how many groups of channels it keeps apart.
 struct ConvOptions {
   Size2 stride = 1;
   Size2 padding = 0;  ///< Zeros on each side.

@@ -21,6 +21,7 @@ class Literal {
 /// `tensor({{1.0, 2.0}, {3.0, 4.0}})`. Real numbers give float32 and integers int64, unless told.
 Tensor tensor(const Literal& literal, std::optional<DType> type = {});
 
+/// Every element the same. `full` takes its type from the value, unless told.
 Tensor full(const Shape& shape, Scalar value, std::optional<DType> type = {});
 Tensor zeros(const Shape& shape, DType type = kFloat32);
 Tensor ones(const Shape& shape, DType type = kFloat32);

@@ -26,6 +26,7 @@ struct Slice {
   int64_t step;
 };
 
+/// One item between the brackets.
 class Index {
  public:
   template <std::integral T>

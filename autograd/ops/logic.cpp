@@ -53,6 +53,13 @@ Tensor isfinite(const Input& x) {
   return abs(x.detach()) < INFINITY;
 }
 
+bool all_finite(const Input& x) {
+  const OpScope scope("all_finite", x.where);
+  const detail::Override unobserved(detail::context.observer, nullptr);
+  // Times 0, only NaN and infinity leave a trace. The plain sum mostly settles it in one pass.
+  return std::isfinite(sum(x.detach()).item()) || sum(x.detach() * 0).item() == 0;
+}
+
 Tensor where(const Input& condition, const Operand& a, const Operand& b) {
   const OpScope scope("where", condition.where);
   require(condition.dtype() == kBool, "the condition must be bool, and is {} {}", condition.dtype(), condition.shape());

@@ -6,6 +6,7 @@
 
 namespace backtape {
 
+/// ==, !=, <, <=, > and >=, with broadcasting. Only `ne` holds for NaN.
 Tensor eq(const Operand& a, const Operand& b);
 Tensor ne(const Operand& a, const Operand& b);
 Tensor lt(const Operand& a, const Operand& b);
@@ -19,9 +20,13 @@ Tensor logical_or(const Input& a, const Tensor& b);
 Tensor logical_xor(const Input& a, const Tensor& b);
 Tensor logical_not(const Input& x);
 
+/// Which elements are NaN, infinite, or neither.
 Tensor isnan(const Input& x);
 Tensor isinf(const Input& x);
 Tensor isfinite(const Input& x);
+
+/// Whether no element is NaN or infinite. It is quicker than `all(isfinite(x))`.
+bool all_finite(const Input& x);
 
 /// a where the bool `condition` holds, else b.
 Tensor where(const Input& condition, const Operand& a, const Operand& b);
@@ -35,6 +40,7 @@ bool equal(const Input& a, const Tensor& b);
 /// Whether |a − b| ≤ atol + rtol |b| everywhere. Equal infinities are close; NaN never is.
 bool allclose(const Input& a, const Tensor& b, double rtol = 1e-5, double atol = 1e-8);
 
+/// The same ops as operators. && and || evaluate both sides.
 inline Tensor operator==(const Operand& a, const Operand& b) { return eq(a, b); }
 inline Tensor operator!=(const Operand& a, const Operand& b) { return ne(a, b); }
 inline Tensor operator<(const Operand& a, const Operand& b) { return lt(a, b); }

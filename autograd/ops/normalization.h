@@ -8,6 +8,7 @@ namespace backtape {
 Tensor layer_norm(const Input& x, const Shape& normalized_shape, const Tensor& weight = {}, const Tensor& bias = {},
                   double eps = 1e-5);
 
+/// The mode and settings of one `batch_norm` call.
 struct BatchNormStep {
   bool training = false;  ///< Use the batch's statistics, and move the running ones toward them.
   double momentum = 0.1;

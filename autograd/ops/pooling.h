@@ -8,6 +8,7 @@
 
 namespace backtape {
 
+/// How the window moves.
 struct PoolOptions {
   std::optional<Size2> stride{};  ///< By default, the kernel's size.
   Size2 padding = 0;              ///< At most half the kernel.

@@ -10,6 +10,7 @@ class Generator {
  public:
   explicit Generator(std::uint64_t seed = 0) : state_(scrambled(seed)) {}
 
+  /// The place in the stream.
   std::uint64_t state() const { return state_; }
   void set_state(std::uint64_t state) { state_ = state; }
 
@@ -55,6 +56,7 @@ void manual_seed(std::uint64_t seed);
 Tensor rand(const Shape& shape, DType type = kFloat32, Generator& generator = default_generator());
 Tensor rand(const Shape& shape, Generator& generator);
 Tensor rand_like(const Input& x, Generator& generator = default_generator());
+/// Uniform between `low` and `high`.
 Tensor uniform(double low, double high, const Shape& shape, DType type = kFloat32,
                Generator& generator = default_generator());
 
@@ -62,6 +64,7 @@ Tensor uniform(double low, double high, const Shape& shape, DType type = kFloat3
 Tensor randn(const Shape& shape, DType type = kFloat32, Generator& generator = default_generator());
 Tensor randn(const Shape& shape, Generator& generator);
 Tensor randn_like(const Input& x, Generator& generator = default_generator());
+/// Normal, with the given mean and standard deviation.
 Tensor normal(double mean, double deviation, const Shape& shape, DType type = kFloat32,
               Generator& generator = default_generator());
 

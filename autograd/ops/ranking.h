@@ -9,6 +9,7 @@
 
 namespace backtape {
 
+/// Chosen elements, and their int64 places along the axis.
 struct ValuesAndIndices {
   Tensor values;
   Tensor indices;

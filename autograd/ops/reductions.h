@@ -15,16 +15,19 @@ Tensor mean(const Input& x, const Axes& axes = {}, bool keepdim = false);
 Tensor amax(const Input& x, const Axes& axes = {}, bool keepdim = false);
 Tensor amin(const Input& x, const Axes& axes = {}, bool keepdim = false);
 
+/// Whether every element, or some element, is not 0.
 Tensor all(const Input& x, const Axes& axes = {}, bool keepdim = false);
 Tensor any(const Input& x, const Axes& axes = {}, bool keepdim = false);
 
 /// log(sum(exp(x))), without overflow.
 Tensor logsumexp(const Input& x, const Axes& axes = {}, bool keepdim = false);
 
+/// For `var` and `std`.
 struct VarianceOptions {
   int64_t correction = 1;  ///< The sum of squares is divided by the count less this.
   bool keepdim = false;
 };
+/// The variance and the standard deviation.
 Tensor var(const Input& x, const Axes& axes = {}, VarianceOptions options = {});
 Tensor std(const Input& x, const Axes& axes = {}, VarianceOptions options = {});
 

@@ -4,6 +4,7 @@
 
 namespace backtape {
 
+/// exp(x), scaled to sum to 1 along an axis.
 Tensor softmax(const Input& x, int64_t axis);
 /// log(softmax(x)), exact also where the probabilities underflow.
 Tensor log_softmax(const Input& x, int64_t axis);

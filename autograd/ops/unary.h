@@ -25,8 +25,11 @@ Tensor cos(const Input& x);
 Tensor tanh(const Input& x);
 Tensor erf(const Input& x);
 Tensor sigmoid(const Input& x);
+/// log(1 + exp(x)).
 Tensor softplus(const Input& x);
+/// x sigmoid(x).
 Tensor silu(const Input& x);
+/// x times the standard normal distribution function.
 Tensor gelu(const Input& x);
 /// GELU's tanh approximation.
 Tensor gelu_tanh(const Input& x);

@@ -13,11 +13,14 @@ Tensor reshape(const Input& x, const Shape& sizes);
 /// Merges the axes from `first` to `last`.
 Tensor flatten(const Input& x, int64_t first = 0, int64_t last = -1);
 
+/// The axes in the given order.
 Tensor permute(const Input& x, const Shape& axes);
+/// Swaps two axes.
 Tensor transpose(const Input& x, int64_t a, int64_t b);
 
 /// Removes every axis of size 1, or the given axis if it has size 1.
 Tensor squeeze(const Input& x, std::optional<int64_t> axis = {});
+/// Adds an axis of size 1.
 Tensor unsqueeze(const Input& x, int64_t axis);
 
 /// Repeats axes of size 1, and adds axes in front; −1 keeps a size.

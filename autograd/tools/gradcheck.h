@@ -4,6 +4,7 @@
 
 namespace backtape {
 
+/// An entry passes if it is within atol + rtol · |numeric|.
 struct GradcheckOptions {
   double eps = 1e-6;  ///< The step of the central differences.
   double atol = 1e-5;
@@ -22,6 +23,7 @@ struct [[nodiscard]] GradcheckReport {
   explicit operator bool() const { return passed; }
 };
 
+/// The verdict and the worst entry, in one line.
 std::string to_string(const GradcheckReport& report);
 
 /// Checks the gradients by those inputs that require them, on float64 copies.

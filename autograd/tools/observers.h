@@ -8,6 +8,7 @@
 
 namespace backtape {
 
+/// What an AnomalyGuard lets pass.
 struct AnomalyOptions {
   bool allow_infinity = false;  ///< For models that mask with −∞ on purpose.
 };

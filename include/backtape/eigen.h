@@ -8,6 +8,7 @@
 
 namespace backtape {
 
+/// An Eigen::Map with any strides.
 template <class Matrix>
 using EigenView = Eigen::Map<Matrix, Eigen::Unaligned, Eigen::Stride<Eigen::Dynamic, Eigen::Dynamic>>;
 

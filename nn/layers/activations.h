@@ -8,6 +8,7 @@
 
 namespace backtape::nn {
 
+/// A layer that calls an op.
 template <class Self, Tensor (*kFunction)(const Input&)>
 struct Activation : BuiltInLayer<Self> {
   Activation() = default;
@@ -26,6 +27,7 @@ class TunedActivation : public BuiltInLayer<Self> {
   Setting setting_;
 };
 
+/// Each applies the op of its name.
 struct ReLU : Activation<ReLU, relu> {};
 struct Sigmoid : Activation<Sigmoid, sigmoid> {};
 struct Tanh : Activation<Tanh, tanh> {};
@@ -35,6 +37,7 @@ struct GELU : Activation<GELU, gelu> {};
 /// PyTorch's GELU("tanh").
 struct GELUTanh : Activation<GELUTanh, gelu_tanh> {};
 
+/// These take the op's second argument.
 struct LeakyReLU : TunedActivation<LeakyReLU, double, leaky_relu> {
   explicit LeakyReLU(double slope = 0.01) : TunedActivation(slope) {}
 };
@@ -48,6 +51,7 @@ struct LogSoftmax : TunedActivation<LogSoftmax, int64_t, log_softmax> {
   explicit LogSoftmax(int64_t axis) : TunedActivation(axis) {}
 };
 
+/// Passes its input on.
 struct Identity : BuiltInLayer<Identity> {
   static Tensor forward(const Tensor& x) { return x; }
 };

@@ -4,6 +4,7 @@
 
 namespace backtape::nn {
 
+/// As in PyTorch's layer.
 struct MultiheadOptions {
   double dropout = 0;
   bool bias = true;
@@ -17,6 +18,7 @@ struct AttentionMasks {
   bool is_causal = false;
 };
 
+/// Projects query, key and value, attends in each of `heads` parts of the width, and projects again.
 class MultiheadAttention : public BuiltInLayer<MultiheadAttention> {
  public:
   MultiheadAttention(int64_t width, int64_t heads, MultiheadOptions options = {});
@@ -26,6 +28,7 @@ class MultiheadAttention : public BuiltInLayer<MultiheadAttention> {
   /// Self-attention.
   Tensor forward(const Tensor& x, const AttentionMasks& masks = {}) { return forward(x, x, x, masks); }
 
+  /// These let the masks be given in braces.
   using Layer::operator();
   Tensor operator()(const Input& x, const AttentionMasks& masks) { return Layer::operator()(x, masks); }
   Tensor operator()(const Input& query, const Tensor& key, const Tensor& value, const AttentionMasks& masks) {

@@ -6,6 +6,7 @@
 
 namespace backtape::nn {
 
+/// Whether a Linear has a bias.
 struct LinearOptions {
   bool bias = true;
 };
@@ -46,6 +47,7 @@ class Dropout : public BuiltInLayer<Dropout> {
   double p_;
 };
 
+/// Whether an Embedding has a row for padding.
 struct EmbeddingOptions {
   std::optional<int64_t> padding_idx{};  ///< A row that starts as zeros, and gets no gradient.
 };

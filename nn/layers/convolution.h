@@ -8,6 +8,7 @@
 
 namespace backtape::nn {
 
+/// ConvOptions, and whether there is a bias.
 struct ConvLayerOptions {
   Size2 stride = 1;
   Size2 padding = 0;
@@ -16,6 +17,7 @@ struct ConvLayerOptions {
   bool bias = true;
 };
 
+/// The base of Conv1d and Conv2d, which own the weights for the ops of those names.
 template <class Self, int kAxes>
 class Conv : public BuiltInLayer<Self> {
  public:
@@ -47,6 +49,7 @@ class Conv : public BuiltInLayer<Self> {
   ConvOptions options_;
 };
 
+/// The base of the pooling layers, which apply the ops of their names.
 template <class Self, class Size, Tensor (*kPool)(const Input&, Size, const PoolOptions&)>
 class Pool : public BuiltInLayer<Self> {
  public:

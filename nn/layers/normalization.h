@@ -4,6 +4,7 @@
 
 namespace backtape::nn {
 
+/// `momentum` is each batch's share in the running statistics.
 struct BatchNormOptions {
   double eps = 1e-5;
   double momentum = 0.1;
@@ -27,9 +28,11 @@ class BatchNorm : public BuiltInLayer<BatchNorm> {
 
   BatchNormOptions options_;
 };
+/// PyTorch's names for it.
 using BatchNorm1d = BatchNorm;
 using BatchNorm2d = BatchNorm;
 
+/// Without `elementwise_affine` there is neither a weight nor a bias.
 struct LayerNormOptions {
   double eps = 1e-5;
   bool elementwise_affine = true;

@@ -6,6 +6,7 @@
 
 namespace backtape::nn {
 
+/// For GRU and LSTM.
 struct RecurrentOptions {
   int64_t num_layers = 1;
   bool bias = true;
@@ -50,6 +51,7 @@ class RecurrentStack {
   std::vector<CellWeights> cells_;
 };
 
+/// Gated recurrent units.
 class GRU : public BuiltInLayer<GRU> {
  public:
   GRU(int64_t input_size, int64_t hidden_size, const RecurrentOptions& options = {});
@@ -62,6 +64,7 @@ class GRU : public BuiltInLayer<GRU> {
   RecurrentStack stack_;
 };
 
+/// Long short-term memory.
 class LSTM : public BuiltInLayer<LSTM> {
  public:
   LSTM(int64_t input_size, int64_t hidden_size, const RecurrentOptions& options = {});

@@ -39,6 +39,12 @@ TEST(Kernels, ReductionsSeeEveryPlace) {
   }
 }
 
+TEST(Kernels, AllFiniteIsNotFooledByASumThatOverflows) {
+  EXPECT_TRUE(all_finite(full({20}, 3e38)));
+  EXPECT_FALSE(all_finite(tensor({1.0, INFINITY})));
+  EXPECT_FALSE(all_finite(tensor({NAN, 1.0})));
+}
+
 TEST(Kernels, PowersFollowTheCLibrary) {
   const Tensor sizes =
       cat({tensor({0.0, 1e-42, 0.5, 1.0, 1.0001, 2.0, 3.0, 127.5, 1e5, 3e38, INFINITY, NAN}).to(kFloat32),
