@@ -70,6 +70,7 @@ HWY_INLINE void surprise_of_short(int64_t rows, int64_t columns, const T* in, co
     const P label = P::from_integers(hn::LoadU(hn::Rebind<int32_t, typename P::Tag>(), narrowed));
     P picked = 0;
     P others = 0;
+    P sum = 0;
     P number = 0;
     for (int64_t c = 0; c < columns; ++c, number = number + 1) {
       const P shifted = turned.less_peak(c);
@@ -77,8 +78,8 @@ HWY_INLINE void surprise_of_short(int64_t rows, int64_t columns, const T* in, co
       turned.set(c, power);
       picked = where(label == number, shifted, picked);
       others = others + where(label == number, 0, power);
+      sum = sum + power;
     }
-    const P sum = others + bounded_exp(picked);
     const P scale = 1 / sum;
     number = 0;
     for (int64_t c = 0; c < columns; ++c, number = number + 1) {
