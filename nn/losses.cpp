@@ -21,10 +21,13 @@ Tensor matching(const Tensor& prediction, const Tensor& target) {
   return target.to(prediction.dtype());
 }
 
-/// −weight · log p, where a weight of 0 counts for nothing even if log p is −∞.
-Tensor weighted_surprise(const Tensor& log_p, const Tensor& weights) {
-  return -weights * where(weights == 0 && log_p == -INFINITY, 0, log_p);
+/// log p, fit to be multiplied by weights: a weight of 0 counts for nothing even if log p is −∞.
+Tensor weighable(const Tensor& log_p, const Tensor& weights) {
+  const Tensor is_zero = weights == 0;
+  return any(is_zero).item<bool>() ? where(is_zero && log_p == -INFINITY, 0, log_p) : log_p;
 }
+
+Tensor weighted_surprise(const Tensor& log_p, const Tensor& weights) { return -weights * weighable(log_p, weights); }
 
 bool ignores_any(const Tensor& labels, const ClassLossOptions& options) {
   const Tensor in_order = labels.contiguous();
@@ -39,7 +42,7 @@ Tensor with_labels(const Tensor& log_p, const Tensor& labels, const Tensor& weig
   const Tensor shares = if_counted(index_select(weight, 0, safe));
   Tensor losses = weighted_surprise(gather(log_p, 1, safe.unsqueeze(1)).squeeze(1), shares);
   if (const double smoothing = options.label_smoothing; smoothing > 0) {
-    const Tensor spread = sum(weighted_surprise(log_p, counted.defined() ? counted.unsqueeze(1) * weight : weight), 1);
+    const Tensor spread = if_counted(-matmul(weighable(log_p, weight), weight));
     losses = (1 - smoothing) * losses + smoothing / static_cast<double>(classes) * spread;
   }
   return options.reduction == Reduction::Mean ? sum(losses) / sum(shares) : reduced(losses, options.reduction);
