@@ -32,7 +32,10 @@ function(backtape_kernels isa)
   set(kernel_sets "${kernel_sets} BACKTAPE_SET(${isa})" PARENT_SCOPE)
 endfunction()
 
-if(NOT BACKTAPE_PORTABLE)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  # Every such processor has NEON. Highway inlines only where AES is allowed, which the kernels never use.
+  backtape_kernels(neon -march=armv8-a+crypto)
+elseif(NOT BACKTAPE_PORTABLE)
   set(BACKTAPE_KERNEL_FLAGS "-march=native" CACHE STRING "Flags that choose the kernels' instruction set")
   separate_arguments(flags UNIX_COMMAND "${BACKTAPE_KERNEL_FLAGS}")
   backtape_kernels(native ${flags})
