@@ -47,12 +47,12 @@ bool is_finite(const T* values, int64_t rows, int64_t columns, int64_t row_strid
 template <class T>
 struct Marks {
   using P = Pack<T>;
-  static constexpr int64_t kStrips = 8;
+  static constexpr int64_t kStrips = larger(8, P::kLanes);  // so that the rows fill whole vectors
   static constexpr int64_t kRows = kStrips * kSparseRows;
 
   DepthBits strips[kStrips];
 
-  [[gnu::noinline, gnu::flatten]] void find(const T* a, int64_t rows, int64_t depth, const Block& strides) {
+  [[gnu::flatten]] void find(const T* a, int64_t rows, int64_t depth, const Block& strides) {
     if (strides.column_stride == 1) return find_along_rows(a, rows, depth, strides.row_stride);
     rows == kRows ? find_across_rows(a, kRows, depth, strides.column_stride)
                   : find_across_rows(a, rows, depth, strides.column_stride);
