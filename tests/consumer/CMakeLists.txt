@@ -1,4 +1,4 @@
-# A user's project. It finds an installed backtape, or fetches the one at BACKTAPE_GIT.
+# A user's project. It finds an installed backtape, or takes the one at BACKTAPE_GIT or BACKTAPE_FOLDER.
 cmake_minimum_required(VERSION 3.22)
 project(consumer CXX)
 
@@ -21,5 +21,5 @@ target_link_libraries(gradient PRIVATE backtape::autograd Eigen3::Eigen)
 
 if(TARGET backtape::backtape)
   add_executable(trainer trainer.cpp)
-  target_link_libraries(trainer PRIVATE backtape::backtape)
+  target_link_libraries(trainer PRIVATE backtape::backtape $<TARGET_NAME_IF_EXISTS:backtape::distributed>)
 endif()
