@@ -13,7 +13,8 @@ class Sequential : public Layer<Sequential> {
   explicit Sequential(Modules... modules) {
     (append(std::move(modules)), ...);
   }
-  /// Makes `Sequential{Sequential{...}}` nest, where C++ would take the inner for the outer.
+  /// Makes `Sequential{Sequential{...}}` nest, where C++ would take the inner for the outer. Clang 19
+  /// does so regardless: `append` an only child there.
   struct Inner;
   Sequential(std::initializer_list<Inner> inner);
 

@@ -3,9 +3,6 @@
 #include <backtape/autograd.h>
 #include <backtape/autograd/kernels/table.h>
 
-#include <CLI/Config.hpp>
-#include <CLI/Formatter.hpp>
-
 namespace backtape::app {
 namespace {
 

@@ -2,7 +2,7 @@
 
 // The flags and the exit statuses that the apps share.
 
-#include <CLI/App.hpp>
+#include <CLI/CLI.hpp>
 
 #include "apps/common/console.h"
 

@@ -117,8 +117,9 @@ HWY_INLINE Pack<T> tanh(Pack<T> x) {
 
 template <class T>
 HWY_INLINE Pack<T> erf(Pack<T> x) {
-  // Eigen's approximation loses its relative accuracy where its products become subnormal.
-  return where(abs(x) < 1e-20, x * M_2_SQRTPI, through_eigen(x, [](const auto& a) { return a.erf(); }));
+  // Eigen's approximations fail where their products overflow or become subnormal. erf(6) rounds to 1.
+  const Pack<T> bounded = kIsSingle<T> ? x : where(abs(x) > 6, 6 * sign(x), x);
+  return where(abs(x) < 1e-20, x * M_2_SQRTPI, through_eigen(bounded, [](const auto& a) { return a.erf(); }));
 }
 
 template <class T>
