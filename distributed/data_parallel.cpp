@@ -50,30 +50,41 @@ void DataParallel::fill_bucket(size_t first, size_t end) {
   const std::span<Member> members = std::span(members_).subspan(first, end - first);
   int64_t size = 0;
   for (const Member& member : members) size += member.parameter.numel() + 1;
-  const Tensor values = zeros({size}, members[0].parameter.dtype());
+  const DType type = members[0].parameter.dtype();
+  const Bucket bucket{zeros({size}, type), zeros({size}, type), std::ssize(members)};
   for (int64_t at = 0; Member & member : members) {
+    const auto slot_in = [&](const Tensor& values) {
+      return Slot{detail::alias(values, {}, {}, at),
+                  detail::alias(values, member.parameter.shape(), member.parameter.strides(), at + 1)};
+    };
     member.bucket = buckets_.size();
-    member.reached = detail::alias(values, {}, {}, at);
-    member.slot = detail::alias(values, member.parameter.shape(), member.parameter.strides(), at + 1);
+    member.own = slot_in(bucket.own);
+    member.total = slot_in(bucket.totals);
     at += member.parameter.numel() + 1;
   }
-  buckets_.push_back({values, std::ssize(members)});
+  buckets_.push_back(bucket);
+}
+
+void DataParallel::send_next_bucket() {
+  const Bucket& bucket = buckets_[buckets_sent_++];
+  world_.start_sum(bucket.own, bucket.totals);
 }
 
 void DataParallel::take(Member& member, const Tensor& gradient) {
   if (detail::context.after_backward == nullptr) return;  // a functional `grad` stays local
-  require(!member.has_arrived && gradient.dtype() == member.slot.dtype(),
+  require(!member.has_arrived && gradient.dtype() == member.own.gradient.dtype(),
           "DataParallel: a backward pass failed or was nested, or the model changed its type");
   if (!std::exchange(in_backward_, true)) detail::context.after_backward->emplace_back([this] { finish_backward(); });
-  detail::map_into(member.slot, {kernels::of(gradient.dtype()).scale_to[gradient.dtype()], loader_.share()}, gradient);
-  member.reached.fill_(1);
+  detail::map_into(member.own.gradient, {kernels::of(gradient.dtype()).scale_to[gradient.dtype()], loader_.share()},
+                   gradient);
+  member.own.reached.fill_(1);
   member.earlier = member.parameter.grad();
   member.parameter.set_grad({});
   member.has_arrived = true;
   ++buckets_[member.bucket].arrived;
   // Every rank must start the buckets in one order.
   while (buckets_sent_ < buckets_.size() && buckets_[buckets_sent_].arrived == buckets_[buckets_sent_].members) {
-    world_.start_sum(buckets_[buckets_sent_++].values);
+    send_next_bucket();
   }
   world_.poll();
 }
@@ -81,16 +92,16 @@ void DataParallel::take(Member& member, const Tensor& gradient) {
 void DataParallel::finish_backward() {
   for (Member& member : members_) {
     if (std::exchange(member.has_arrived, false)) continue;
-    member.slot.zero_();
-    member.reached.zero_();
+    member.own.gradient.zero_();
+    member.own.reached.zero_();
     member.earlier = member.parameter.grad();
   }
-  for (; buckets_sent_ < buckets_.size(); ++buckets_sent_) world_.start_sum(buckets_[buckets_sent_].values);
+  while (buckets_sent_ < buckets_.size()) send_next_bucket();
   world_.finish();
   for (Member& member : members_) {
     const Tensor earlier = std::exchange(member.earlier, Tensor());
-    if (member.reached.item() > 0)
-      member.parameter.set_grad(earlier.defined() ? earlier + member.slot : member.slot.clone());
+    const auto& [reached, gradient] = member.total;
+    if (reached.item() > 0) member.parameter.set_grad(earlier.defined() ? earlier + gradient : gradient.clone());
   }
   for (Bucket& bucket : buckets_) bucket.arrived = 0;
   buckets_sent_ = 0;

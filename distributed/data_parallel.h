@@ -28,19 +28,26 @@ class DataParallel final : data::Team {
   int size() const override { return world_.size(); }
   void sum(const Tensor& values) override { world_.sum(values); }
 
+  /// A parameter's part of a bucket.
+  struct Slot {
+    Tensor reached{};   // one element, above 0 if backward reached the parameter
+    Tensor gradient{};  // laid out as the parameter is
+  };
   struct Member {
     Tensor parameter;
     std::size_t bucket = 0;
-    Tensor slot{};     // in the bucket, laid out as the parameter is
-    Tensor reached{};  // one element there, above 0 if any rank's backward reached the parameter
+    Slot own{};
+    Slot total{};      // over all ranks
     Tensor earlier{};  // the gradient from before this backward pass
     bool has_arrived = false;
   };
   struct Bucket {
-    Tensor values;
+    Tensor own;
+    Tensor totals;
     int64_t members = 0;
     int64_t arrived = 0;
   };
+  void send_next_bucket();
   void fill_bucket(std::size_t first, std::size_t end);
   void take(Member& member, const Tensor& gradient);
   void finish_backward();

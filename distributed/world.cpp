@@ -89,11 +89,16 @@ World::~World() {
   if (mpi_->was_started_here) MPI_Finalize();
 }
 
-void World::start_sum(const Tensor& values) {
+void World::start_sum(const Tensor& values, const Tensor& totals) {
+  const Tensor& target = totals.defined() ? totals : values;
   require(is_floating(values.dtype()) && values.is_contiguous(), "World: only contiguous float tensors can be summed");
-  if (!mpi_) return;
-  values.mark_changed();
-  check(MPI_Iallreduce(MPI_IN_PLACE, detail::data(values), count_of(values.numel()),
+  require(target.dtype() == values.dtype() && target.shape() == values.shape() && target.is_contiguous(),
+          "World: the totals of {} {} need contiguous room of that type and shape", values.dtype(), values.shape());
+  if (!mpi_) return void(target.detach().copy_(values.detach()));
+  target.mark_changed();
+  mpi_->buffers.push_back(target);
+  const void* const source = detail::data(target) == detail::data(values) ? MPI_IN_PLACE : detail::data(values);
+  check(MPI_Iallreduce(source, detail::data(target), count_of(values.numel()),
                        values.dtype() == kFloat32 ? MPI_FLOAT : MPI_DOUBLE, MPI_SUM, mpi_->ranks,
                        mpi_->next_request(values)));
 }

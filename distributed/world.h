@@ -23,8 +23,9 @@ class World {
   /// Gives every rank the values of rank 0.
   void broadcast(const Tensor& values);
 
-  /// Starts a sum that goes on during `poll` calls, until `finish` waits for all that were started.
-  void start_sum(const Tensor& values);
+  /// Starts a sum that goes on during `poll` calls, until `finish` waits for all that were started. It
+  /// goes into `totals` if that is given, which lets MPI choose faster ways than in place.
+  void start_sum(const Tensor& values, const Tensor& totals = {});
   void poll();
   void finish();
 
