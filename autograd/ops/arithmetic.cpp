@@ -142,7 +142,12 @@ Tensor clamp(const Input& x, std::optional<Scalar> low, std::optional<Scalar> hi
   require(low || high, "needs at least one bound");
   require(!low || !high || low->real() <= high->real(), "the lower bound is above the upper, or one is NaN");
   const Tensor values = x.detach();
-  Tensor result = !high ? maximum(values, *low) : !low ? minimum(values, *high) : between(values, *low, *high);
+  Tensor result;
+  if (low) {
+    result = high ? between(values, *low, *high) : maximum(values, *low);
+  } else if (high) {
+    result = minimum(values, *high);
+  }
   Saved y = save_for(x, result);
   return record("clamp", std::move(result), wrt(x, [x = save_for(x, x), y = std::move(y)](const Tensor& grad) {
                   return where(*x == *y, grad, 0);

@@ -232,7 +232,7 @@ Tensor nonzero(const Input& x) {
   if (x.dim() == 1) return detail::alias(places, {count, 1}, {1, 1});
   Tensor result = detail::allocate({count, x.dim()}, kInt64);
   // The coordinates move on like an odometer, which divides only when a wheel overflows.
-  const Shape sizes = x.shape();
+  const Shape& sizes = x.shape();
   Shape wheels = Shape::filled(x.dim(), 0);
   auto* out = data<int64_t>(result);
   int64_t reached = 0;

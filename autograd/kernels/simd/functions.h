@@ -1,7 +1,7 @@
 #pragma once
 
-// Transcendental functions of a Pack. Eigen or Highway computes the ordinary range, whichever has the
-// function in vector form; the C library computes the rare lanes outside it.
+// Transcendental functions of a Pack. But for exp, Eigen or Highway computes the ordinary range, whichever
+// is faster; the C library computes the rare lanes outside it.
 
 #include <backtape/autograd/kernels/simd/pack.h>
 
@@ -60,8 +60,8 @@ HWY_INLINE Pack<T> bounded_exp(Pack<T> x) {
   // Adding this rounds to a whole number, and leaves the exponent of 2^n in the lowest bits.
   constexpr double kRounder = kIsSingle<T> ? 0x1.8p23 + 127 : 0x1.8p52 + 1023;
   // The first part of ln 2 is so short that n times it is exact.
-  constexpr double kLogHigh = kIsSingle<T> ? 0x1.62ep-1 : 0x1.62e42fee00000p-1;
-  constexpr double kLogLow = (0x1.62e42fee00000p-1 - kLogHigh) + 0x1.a39ef35793c76p-33;
+  constexpr double kLogHigh = kIsSingle<T> ? 0x1.62ep-1 : 0x1.62e42feep-1;  // NOLINT(modernize-use-std-numbers)
+  constexpr double kLogLow = kIsSingle<T> ? M_LN2 - kLogHigh : 0x1.a39ef35793c76p-33;
   const P rounded = mul_add(x, P(M_LOG2E), P(kRounder));
   const P n = rounded - kRounder;
   const P r = mul_add(n, P(-kLogLow), mul_add(n, P(-kLogHigh), x));
