@@ -15,29 +15,34 @@ namespace {
 
 namespace fs = std::filesystem;
 
-/// A text file whose every line names a picture, perhaps under a header. Other tables give nothing.
+/// The separator beside the file name that ends near `name`. Other cells may hold other separators as text.
+char separator_beside(std::string_view text, size_t name) {
+  for (const size_t at : {text.find_first_of("\t;,\n", name), text.find_last_of("\t;,\n", name)}) {
+    if (at != std::string_view::npos && text[at] != '\n') return text[at];
+  }
+  return ',';
+}
+
+/// A text file whose every line names a picture, perhaps under a title and a header. Other tables give nothing.
 std::vector<fs::path> pictures_listed_in(const fs::path& table) {
   std::vector<fs::path> listed;
-  std::ifstream file(table);
   std::string start(4096, 0);
-  file.read(start.data(), std::ssize(start));
+  std::ifstream(table).read(start.data(), std::ssize(start));
   start = data::lower_case(start);
-  if (!data::has_table_name(table) ||
-      (start.find(".png") == std::string::npos && start.find(".jp") == std::string::npos))
-    return listed;
-  bool is_first = true;
-  data::CsvSplitter splitter(
-      start.find('\t') != std::string::npos  ? '\t'
-      : start.find(';') != std::string::npos ? ';'
-                                             : ',',
-      [&](data::Cells cells, int64_t line) {
-        const auto name =
-            std::ranges::find_if(cells, [](std::string_view cell) { return data::has_picture_name(cell); });
-        require(name != cells.end() || is_first, "line {} names no PNG or JPEG file", line);
-        if (name != cells.end())
-          listed.push_back(table.parent_path() / name->substr(name->starts_with("\xEF\xBB\xBF") ? 3 : 0));
-        is_first = false;
-      });
+  const size_t first_name = std::min(start.find(".png"), start.find(".jp"));
+  if (!data::has_table_name(table) || first_name == std::string::npos) return listed;
+  const auto path_in = [&](std::string_view cell) {
+    return table.parent_path() / cell.substr(cell.starts_with("\xEF\xBB\xBF") ? 3 : 0);
+  };
+  const auto is_file = [&](std::string_view cell) {
+    std::error_code unknown;
+    return fs::is_regular_file(path_in(cell), unknown);
+  };
+  data::CsvSplitter splitter(separator_beside(start, first_name), [&](data::Cells cells, int64_t line) {
+    const auto name = std::ranges::find_if(cells, [](std::string_view cell) { return data::has_picture_name(cell); });
+    if (name != cells.end()) return listed.push_back(path_in(*name));
+    require(listed.empty() && std::ranges::none_of(cells, is_file), "line {} names no PNG or JPEG file", line);
+  });
   data::naming(table, [&] { splitter.feed(data::bytes_of(data::read_bytes(table))), splitter.finish(); });
   return listed;
 }

@@ -56,7 +56,9 @@ TEST_F(Workflow, OneBadInputDoesNotLoseTheOthers) {
               testing::StartsWith(fmt::format("ImageId,Label\n'=0.png,{}\n", labels[0].item())));
   EXPECT_EQ(data::read_picture(folder / "seen/1-=0.seen.png").shape(), Shape(12, 10, 4));
 
-  folder.write("list.csv", "id,file\n1,mine/=1.png\n");
+  folder.write("other.csv", "file\nout.csv\nmine/=1.png\n");
+  EXPECT_THAT(mnist("predict --model run/model.safetensors other.csv").err, testing::HasSubstr("line 2 names no PNG"));
+  folder.write("list.csv", "My pictures; all new\n\nid,file\n1,mine/=1.png\n");
   EXPECT_EQ(mnist("predict --model run/model.safetensors list.csv --json").json()["predictions"][0]["label"],
             labels[1].item<int>());
   EXPECT_EQ(mnist("predict --model run/model.safetensors list.csv --csv list.csv").status, 2);
