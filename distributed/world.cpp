@@ -94,7 +94,10 @@ void World::start_sum(const Tensor& values, const Tensor& totals) {
   require(is_floating(values.dtype()) && values.is_contiguous(), "World: only contiguous float tensors can be summed");
   require(target.dtype() == values.dtype() && target.shape() == values.shape() && target.is_contiguous(),
           "World: the totals of {} {} need contiguous room of that type and shape", values.dtype(), values.shape());
-  if (!mpi_) return void(target.detach().copy_(values.detach()));
+  if (!mpi_) {
+    if (totals.defined()) totals.detach().copy_(values.detach());
+    return;
+  }
   target.mark_changed();
   mpi_->buffers.push_back(target);
   const void* const source = detail::data(target) == detail::data(values) ? MPI_IN_PLACE : detail::data(values);

@@ -89,9 +89,8 @@ struct Recurrence {
 };
 
 Tensor fused_lstm(const Tensor& gates, const Tensor& weight, const Tensor& h, const Tensor& c) {
-  const Recurrence run{detail::allocate(gates.shape(), gates.dtype()),
+  const Recurrence run{detail::row_major_copy(gates),
                        detail::allocate({2, gates.size(0) + 1, h.size(0), h.size(1)}, gates.dtype())};
-  detail::copy_into(run.activated, gates);
   detail::copy_into(run.states[{0, 0}], h);
   detail::copy_into(run.states[{1, 0}], c);
   run.forward(weight.detach());

@@ -94,7 +94,7 @@ Tensor linear(const Input& x, const Tensor& weight, const Tensor& bias) {
                                 .n = weight.size(0),
                                 .k = x.size(1),
                                 .a = matrix_of(x),
-                                .b = {data(weight), weight.strides()[1], weight.strides()[0]},
+                                .b = matrix_of(weight).turned(),
                                 .c = matrix_of(result),
                                 .bias = bias.defined() ? data(addend) : nullptr});
   return record("linear", std::move(result),

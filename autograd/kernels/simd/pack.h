@@ -84,7 +84,6 @@ struct Pack {
   friend HWY_INLINE Pack operator/(Pack a, Pack b) { return hn::Div(a.raw, b.raw); }
   friend HWY_INLINE Pack operator-(Pack a) { return hn::Neg(a.raw); }
   friend HWY_INLINE Mask<T> operator==(Pack a, Pack b) { return {hn::Eq(a.raw, b.raw)}; }
-  friend HWY_INLINE Mask<T> operator!=(Pack a, Pack b) { return !(a == b); }
   friend HWY_INLINE Mask<T> operator<(Pack a, Pack b) { return {hn::Lt(a.raw, b.raw)}; }
   friend HWY_INLINE Mask<T> operator<=(Pack a, Pack b) { return {hn::Le(a.raw, b.raw)}; }
   friend HWY_INLINE Mask<T> operator>(Pack a, Pack b) { return b < a; }

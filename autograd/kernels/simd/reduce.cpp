@@ -26,12 +26,12 @@ HWY_INLINE T reduce_row(const T* row, int64_t count) {
   using P = Pack<T>;
   constexpr bool kIsSum = kReduction != Reduction::Min && kReduction != Reduction::Max;
   // A minimum is the maximum of the negatives. NaN is tracked apart, which keeps the chains short.
-  Mask<T> has_nan = P::first(0);
+  Mask<T> are_numbers = P::first(P::kLanes);
   const auto join = [](P a, P b) { return kIsSum ? a + b : quick_max(a, b); };
   const auto load = [&](int64_t i, int64_t lanes) {
     const P x = P::load(row + i, lanes);
     if (kIsSum) return term<kReduction>(x);
-    has_nan = has_nan | (x != x);
+    are_numbers = are_numbers & (x == x);
     const P value = kReduction == Reduction::Min ? -x : x;
     return lanes == P::kLanes ? value : where(P::first(lanes), value, -INFINITY);
   };
@@ -45,7 +45,7 @@ HWY_INLINE T reduce_row(const T* row, int64_t count) {
   }
   for_each_pack<T>(count - start, [&](int64_t i, int64_t lanes) { total = join(total, load(start + i, lanes)); });
   if (kIsSum) return total.lane_sum().first_lane();
-  if (!(!has_nan).all()) return NAN;
+  if (!are_numbers.all()) return NAN;
   return (kReduction == Reduction::Min ? -total.lane_max() : total.lane_max()).first_lane();
 }
 

@@ -124,7 +124,9 @@ template <class T, Walk kWalk, int kRows, int kVectors>
         if (v == kVectors - 1) advance(c, c_step);
       });
     };
-    tiles.columns >= kVectors* P::kLanes ? finish(P::kLanes) : finish(tiles.columns - (kVectors - 1) * P::kLanes);
+    // A constant count compiles the common case without branches.
+    const int64_t left = tiles.columns - (kVectors - 1) * P::kLanes;
+    left >= P::kLanes ? finish(P::kLanes) : finish(left);
   }
 }
 
