@@ -22,6 +22,7 @@ option(BACKTAPE_PORTABLE "Build kernels for several instruction sets, not for th
 set(BACKTAPE_SANITIZE "" CACHE STRING "Sanitizers, as for -fsanitize=")
 
 include(GNUInstallDirs)
+include(cmake/Requirements.cmake)
 include(cmake/Settings.cmake)
 
 add_subdirectory(autograd)

@@ -1,4 +1,4 @@
-find_package(CLI11 2 REQUIRED)
+backtape_find(CLI11 2)
 find_package(CURL REQUIRED)
 find_package(OpenSSL REQUIRED COMPONENTS Crypto)
 find_package(Eigen3 REQUIRED NO_MODULE)

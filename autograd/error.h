@@ -19,7 +19,11 @@ namespace detail {
 /// Throws an Error. Inside an op, the message gains the op's name and its caller's file and line.
 template <class... Args>
 [[noreturn]] void fail(fmt::format_string<const Args&...> format, const Args&... arguments) {
+#if FMT_VERSION >= 100000
+  detail::throw_error(format.get(), fmt::make_format_args(arguments...));
+#else
   detail::throw_error(format, fmt::make_format_args(arguments...));
+#endif
 }
 
 /// Calls `fail` unless the condition holds.

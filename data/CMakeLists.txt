@@ -1,4 +1,4 @@
-find_package(nlohmann_json 3.10 REQUIRED)
+backtape_find(nlohmann_json 3.10)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(BACKTAPE_FORMATS REQUIRED IMPORTED_TARGET GLOBAL ${BACKTAPE_FORMAT_MODULES})
 find_path(BACKTAPE_CSV_DIR csv.h REQUIRED)

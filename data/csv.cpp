@@ -72,7 +72,7 @@ std::optional<double> parse_number(std::string_view cell) {
   for (const char point : {'.', ','}) {
     double value = 0;
     const auto [end, error] = fast_float::from_chars_advanced(cell.data(), cell.data() + cell.size(), value,
-                                                              fast_float::parse_options(fast_float::general, point));
+                                                              fast_float::parse_options(fast_float::chars_format::general, point));
     if (error == std::errc() && end == cell.data() + cell.size()) return value;
   }
   const std::string word = lower_case(cell.substr(0, 6));

@@ -1,3 +1,4 @@
+#include <backtape/autograd/error.h>
 #include <backtape/data/folders.h>
 #include <backtape/data/text.h>
 

@@ -4,6 +4,8 @@
 
 #include <fmt/chrono.h>
 
+#include <ctime>
+
 namespace backtape::mnist {
 
 namespace fs = std::filesystem;
@@ -26,7 +28,8 @@ RunFolder::RunFolder(const Arguments& arguments) : path_(arguments.out) {
 void RunFolder::create() {
   std::error_code error;
   if (path_.empty()) {
-    const std::string name = fmt::format("runs/{:%Y%m%d-%H%M%S}", fmt::localtime(std::time(nullptr)));
+    const std::time_t now = std::time(nullptr);
+    const std::string name = fmt::format("runs/{:%Y%m%d-%H%M%S}", *std::localtime(&now));
     path_ = name;
     fs::create_directories("runs", error);
     for (int i = 2; !error && !fs::create_directory(path_, error); ++i) path_ = fmt::format("{}-{}", name, i);

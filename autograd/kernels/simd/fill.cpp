@@ -1,6 +1,10 @@
 #include <backtape/autograd/kernels/features.h>
 #include <backtape/autograd/kernels/simd/pack.h>
 
+#if (defined(__AVX2__) && HWY_TARGET > HWY_AVX2) || (defined(__AVX512F__) && HWY_TARGET > HWY_AVX3)
+#error "BACKTAPE_KERNEL_FLAGS names only a part of an instruction set: use -march=x86-64-v3, v4 or native"
+#endif
+
 namespace backtape::kernels::BACKTAPE_ISA {
 
 // A macro that is defined expands to a digit, and one that is not to its own name.
