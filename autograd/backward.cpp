@@ -7,7 +7,7 @@
 #include <backtape/autograd/ops/factories.h>
 #include <backtape/autograd/ops/raw.h>
 #include <backtape/autograd/ops/reductions.h>
-#include <backtape/autograd/tape.h>
+#include <backtape/autograd/region.h>
 
 #include <algorithm>
 #include <map>
@@ -27,6 +27,11 @@ void make_recordable(std::span<Tensor> results, std::span<const Tensor* const> i
   }
 }
 
+void pass_on_partial(std::span<const Tensor> results, std::span<const Tensor* const> inputs) {
+  if (std::ranges::none_of(inputs, [](const Tensor* x) { return x->defined() && x->impl().partial; })) return;
+  for (const Tensor& result : results) result.impl().partial = true;
+}
+
 namespace {
 
 /// One output of one entry, ordered so that the next to be swept comes first.
@@ -44,7 +49,9 @@ struct Place {
   }
 };
 
-using Gradients = std::map<Place, Tensor, std::less<>, pool::Allocator<std::pair<const Place, Tensor>>>;
+template <class Value>
+using ByPlace = std::map<Place, Value, std::less<>, pool::Allocator<std::pair<const Place, Value>>>;
+using Gradients = ByPlace<Tensor>;
 using Places = std::set<Place, std::less<>, pool::Allocator<Place>>;
 
 bool is_writable(const Tensor& gradient) { return gradient.is_sole_owner() && is_dense(gradient); }
@@ -76,6 +83,13 @@ class Pending {
     return std::move(others_.extract(others_.begin()).mapped());
   }
 
+  /// Undefined if nothing waits there.
+  Tensor take(const Place& place) {
+    if (!empty() && !(first() < place) && !(place < first())) return take_first();
+    auto node = others_.extract(place);
+    return node ? std::move(node.mapped()) : Tensor();
+  }
+
   void add(const Place& place, Tensor gradient) {
     if (!place.entry->is_leaf() && (empty() || place < first())) {
       if (first_gradient_.defined()) others_.emplace_hint(others_.begin(), first_place_, std::move(first_gradient_));
@@ -93,7 +107,13 @@ class Pending {
   Gradients others_;
 };
 
-class Sweep final : BackwardStep {
+/// The gradients of regions that wait for one place.
+struct Parts {
+  pool::Vector<Part> list;
+  int64_t size = 0;  // roughly, in elements
+};
+
+class Sweep final : public BackwardStep {
  public:
   Sweep(bool retain_graph, bool create_graph) : retain_graph_(retain_graph), mode_(create_graph) {}
 
@@ -136,8 +156,8 @@ class Sweep final : BackwardStep {
     const Override outside_checkpoint(keeper, nullptr);
     std::vector<std::function<void()>> afterwards;
     const Override own_list(context.after_backward, restricted_ ? nullptr : &afterwards);
-    ++context.backward_count;
-    while (!pending_.empty()) {
+    const Override unaudited(context.audit, nullptr);
+    while (settle_parts(), !pending_.empty()) {
       entry_ = pending_.first().entry;
       entry_->prefetch_inputs();
       grads_.resize(entry_->outputs().size());
@@ -154,7 +174,45 @@ class Sweep final : BackwardStep {
 
   const Tensor& gradient_of(const Tensor& input) { return wanted_.at(Place(input.impl().edge)); }
 
+  void give_part(std::size_t input, const Part& part) {
+    if (!needs(input)) return;
+    if (context.observer != nullptr) notify_produced(part.gradient);
+    add_part(Place(entry_->inputs()[input]), part);
+  }
+
  private:
+  /// Parts are added up once they outweigh the whole, so they cost neither more time nor much more memory than it.
+  void add_part(const Place& place, const Part& part) {
+    Parts& parts = parts_[place];
+    parts.list.push_back(part);
+    parts.size += part.gradient.numel() + 64;
+    if (parts.size >= part.region.whole.numel()) add_up(place, parts_.extract(place).mapped());
+  }
+
+  void add_up(const Place& place, const Parts& parts) {
+    Tensor total = with_parts(pending_.take(place), parts.list);
+    pending_.add(place, std::move(total));
+  }
+
+  /// Adds up the parts whose turn has come. Those of x[i] in x[i][j] go straight on to x, unless someone looks.
+  void settle_parts() {
+    while (!parts_.empty() && (pending_.empty() || parts_.begin()->first < Place(pending_.first().entry, SIZE_MAX)))
+        [[unlikely]] {
+      const auto node = parts_.extract(parts_.begin());
+      Entry& entry = *node.key().entry;
+      const bool may_pass = entry.rule_type != nullptr && !entry.outputs()[0].watch && !wanted_.contains(node.key());
+      Parts staying;
+      for (Part& part : node.mapped().list) {
+        if (may_pass && part.region.is_box() && entry.rule_type->locate(entry.rule(), part.region)) {
+          add_part(Place(entry.inputs()[0]), part);
+        } else {
+          staying.list.push_back(std::move(part));
+        }
+      }
+      if (!staying.list.empty()) add_up(node.key(), staying);
+    }
+  }
+
   bool leads_on(const Edge& edge) const {
     if (!edge.entry) return false;
     return !restricted_ || wanted_.contains(Place(edge)) || useful_.contains(Place(edge.entry.get(), 0));
@@ -164,7 +222,8 @@ class Sweep final : BackwardStep {
   void finish(const Place& place, Tensor& gradient) {
     if (Watch* watch = entry_->outputs()[place.output].watch.get()) {
       for (std::size_t i = 0; i < watch->hooks.size(); ++i) run_hook(*watch->hooks[i], gradient);
-      if (watch->keeps_grad && !restricted_) add_to_grad(watch->grad, gradient);
+      // A checkpoint's second run repeats any backward pass inside it.
+      if (watch->keeps_grad && !restricted_ && context.recomputing == nullptr) add_to_grad(watch->grad, gradient);
     }
     if (restricted_ && wanted_.contains(place)) wanted_[place] = gradient;
   }
@@ -226,6 +285,7 @@ class Sweep final : BackwardStep {
   GradModeGuard mode_;
   pool::Vector<Edge> roots_;  // they keep every reachable entry alive
   Pending pending_;
+  ByPlace<Parts> parts_;
   Entry* entry_ = nullptr;
   pool::Vector<Tensor> grads_;  // of entry_'s results
 
@@ -242,6 +302,11 @@ void check_as(const char* name, Location where, const auto& checks) {
 }
 
 }  // namespace
+
+void give_part(BackwardStep& step, std::size_t input, const Part& part) {
+  static_cast<Sweep&>(step).give_part(input, part);
+}
+
 }  // namespace detail
 
 void Tensor::backward(BackwardOptions options, Location where) const { backward(Tensor(), options, where); }

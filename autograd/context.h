@@ -25,6 +25,8 @@ namespace detail {
 
 class Entry;
 class Keeper;
+class RuleAudit;
+class Shard;
 
 /// Sees each op that its thread runs while it lives. Observers nest.
 class Observer {
@@ -52,7 +54,9 @@ struct Context {
   std::vector<std::function<void()>>* after_backward = nullptr;
   Location layer_caller;  // the user's line, while a built-in layer runs
   std::uint64_t tape_position = 0;
-  std::uint64_t backward_count = 0;
+  std::uint64_t detaches = 0;  // how many tensors were cut from their histories
+  RuleAudit* audit = nullptr;  // set while a user's rule is being recorded
+  Shard* shard = nullptr;      // set while several processes divide each batch
 };
 
 extern constinit thread_local Context context;
@@ -103,7 +107,12 @@ class [[nodiscard]] OpScope {
         backward(in_backward) {
     if (detail::context.op != nullptr) return;
     if (detail::context.observer != nullptr) notify_begin();
+#pragma GCC diagnostic push
+#if __GNUC__ >= 12
+#pragma GCC diagnostic ignored "-Wdangling-pointer"  // GCC cannot see that the destructor takes it back
+#endif
     detail::context.op = this;
+#pragma GCC diagnostic pop
   }
   OpScope(const OpScope&) = delete;
   OpScope& operator=(const OpScope&) = delete;
@@ -112,6 +121,9 @@ class [[nodiscard]] OpScope {
     detail::context.op = nullptr;
     if (detail::context.observer != nullptr) notify_end();
   }
+
+  /// Whether the op was called by the user, not by another op.
+  bool is_outermost() const { return detail::context.op == this; }
 
   const char* const name;
   const Location where;

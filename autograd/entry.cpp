@@ -27,10 +27,12 @@ Entry& Entry::create(const char* name, std::span<Tensor> results, std::span<cons
   // Leaves stay at position 0, so that a sweep which fails has not touched any `grad` yet.
   if (!inputs.empty()) entry->position = context.tape_position = position + 1;
 
+  Ref first_owner(entry);
   for (std::uint32_t i = 0; i < results.size(); ++i) {
     TensorImpl& result = results[i].impl();
     new (&entry->outputs()[i]) Output(result);
-    result.edge = {i == 0 ? Ref(entry) : Ref<Entry>::share(entry), i};
+    if (!is_floating(result.dtype)) continue;
+    result.edge = {first_owner ? std::exchange(first_owner, {}) : Ref<Entry>::share(entry), i};
     result.requires_grad = true;
   }
   return *entry;
@@ -55,6 +57,12 @@ void Entry::destroy(Entry* entry) {
     pool::release(next, next->block_bytes_);
   }
   destroying = false;
+}
+
+std::uint64_t layout_hash(const std::byte* first, const Shape& strides) {
+  auto hash = reinterpret_cast<std::uintptr_t>(first);
+  for (const int64_t stride : strides) hash = hash * 0x9E3779B97F4A7C15 + static_cast<std::uint64_t>(stride);
+  return hash;
 }
 
 void check_history(const TensorImpl& x) {
@@ -92,11 +100,10 @@ Tensor Tensor::requires_grad_(bool wanted) const {
     Tensor self = *this;
     detail::Entry::create("leaf", {&self, 1}, {}, 0);
     impl_->base = {};  // a leaf's history starts with itself
+    impl_->detached_at = 0;
   }
   impl_->requires_grad = wanted;
-  detail::Watch& watch = detail::make_watch(*this, "requires_grad_");
-  watch.keeps_grad = wanted;
-  watch.grad = Tensor();
+  detail::make_watch(*this, "requires_grad_").keeps_grad = wanted;
   return *this;
 }
 
@@ -122,7 +129,7 @@ void Tensor::retain_grad() const {
 
 HookHandle Tensor::register_hook(Hook hook) const {
   auto& hooks = detail::make_watch(*this, "register_hook").hooks;
-  std::erase_if(hooks, [](const auto& other) { return !*other; });
+  if (hooks.size() == hooks.capacity()) std::erase_if(hooks, [](const auto& other) { return !*other; });
   return HookHandle(hooks.emplace_back(std::make_shared<Hook>(std::move(hook))));
 }
 

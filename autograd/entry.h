@@ -16,6 +16,7 @@ struct Watch {
   bool keeps_grad = false;
   Tensor grad;
   std::vector<std::shared_ptr<Hook>> hooks;
+  std::shared_ptr<void> owners;  // what nn knows of the modules and optimizers that hold a parameter
 };
 
 struct Output {
@@ -25,13 +26,18 @@ struct Output {
   Shape shape;
   DType dtype;
   std::uint64_t storage_id;
+  std::uint64_t layout = 0;  // a hash, where results may share a storage
   std::unique_ptr<Watch> watch;
 };
+
+struct Region;
 
 /// How to call and destroy a backward rule whose type is erased.
 struct RuleType {
   void (*run)(void* rule, BackwardStep& step);
   void (*destroy)(void* rule);
+  /// For a view: finds where a box of its result lies in its input, or returns false if that is no box.
+  bool (*locate)(const void* rule, Region& box);
 };
 
 /// One pooled block: this header, the input edges, the outputs, then the rule. A leaf's has no inputs.
@@ -68,6 +74,9 @@ class Entry : public Counted {
   std::size_t block_bytes_ = 0;
   Entry* next_doomed_ = nullptr;
 };
+
+/// Tells apart the views of one storage.
+std::uint64_t layout_hash(const std::byte* first, const Shape& strides);
 
 /// Throws if a recorded change to x's base has outdated x's history.
 void check_history(const TensorImpl& x);

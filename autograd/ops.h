@@ -21,4 +21,4 @@
 #include <backtape/autograd/ops/softmax.h>
 #include <backtape/autograd/ops/unary.h>
 #include <backtape/autograd/ops/views.h>
-#include <backtape/autograd/tape.h>
+#include <backtape/autograd/user_ops.h>

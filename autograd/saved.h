@@ -46,8 +46,10 @@ class Saved {
   std::shared_ptr<std::function<Tensor()>> kept_elsewhere_;
   detail::Edge history_;
   std::uint64_t storage_id_ = 0;
+  std::uint64_t detached_at_ = 0;
   std::uint32_t version_ = 0;
   DType dtype_ = kFloat32;
+  bool partial_ = false;
 };
 
 /// Keeps a tensor for a backward rule. It costs nothing while recording is off.

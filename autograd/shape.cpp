@@ -17,6 +17,8 @@ Shape Shape::filled(int64_t count, int64_t value) {
   return result;
 }
 
+int64_t Shape::from_the_end(int64_t index) const { return detail::wrap_axis(index, *this); }
+
 Shape Shape::with(int64_t index, int64_t value) const {
   Shape result = *this;
   result[index] = value;
@@ -24,6 +26,7 @@ Shape Shape::with(int64_t index, int64_t value) const {
 }
 
 Shape Shape::inserted(int64_t index, int64_t value) const {
+  index = detail::wrap_axis(index, *this, 1);
   Shape result = part(0, index);
   result.push_back(value);
   for (int64_t i = index; i < size_; ++i) result.push_back(items_[i]);
@@ -31,12 +34,18 @@ Shape Shape::inserted(int64_t index, int64_t value) const {
 }
 
 Shape Shape::without(int64_t index) const {
+  index = place_of(index);
   Shape result = part(0, index);
   for (int64_t i = index + 1; i < size_; ++i) result.push_back(items_[i]);
   return result;
 }
 
-Shape Shape::part(int64_t first, int64_t last) const { return Shape(std::span(begin() + first, begin() + last)); }
+Shape Shape::part(int64_t first, int64_t last) const {
+  const int64_t from = first < 0 ? first + size_ : first;
+  const int64_t to = last < 0 ? last + size_ : last;
+  require(from >= 0 && from <= to && to <= size_, "the shape {} has no part from {} to {}", *this, first, last);
+  return Shape(std::span(begin() + from, begin() + to));
+}
 
 int64_t Shape::numel() const {
   // Sizes of zero are left out of the bound, because strides multiply the other sizes.

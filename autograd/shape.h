@@ -12,7 +12,32 @@ namespace backtape {
 /// The most axes that a tensor can have.
 inline constexpr int64_t kMaxRank = 8;
 
-/// A short list of sizes, strides or axes, held inline.
+/// An argument that takes whole numbers only, where C++ would convert a real number or a bool without a word.
+class Integer {
+ public:
+  template <class T>
+    requires((std::integral<T> && !std::same_as<T, bool>) || std::is_enum_v<T>)
+  constexpr Integer(T value) : value_(value) {}
+  constexpr operator int64_t() const { return value_; }
+
+ private:
+  int64_t value_;
+};
+
+/// One of a tensor's axes; a negative one counts from the end.
+using Axis = Integer;
+
+/// An argument that takes a bool only, so that `sum(x, 0, 1)` does not take its second axis for `keepdim`.
+class Flag {
+ public:
+  constexpr Flag(std::same_as<bool> auto value) : value_(value) {}
+  constexpr operator bool() const { return value_; }
+
+ private:
+  bool value_;
+};
+
+/// A short list of sizes, strides or axes, held inline. A negative index counts from the end.
 class Shape {
  public:
   Shape() {}  // NOLINT(modernize-use-equals-default): that would fill the unused items
@@ -38,14 +63,16 @@ class Shape {
   /// As for a std::vector.
   int64_t size() const { return size_; }
   bool empty() const { return size_ == 0; }
-  int64_t operator[](int64_t index) const { return items_[index]; }
-  int64_t& operator[](int64_t index) { return items_[index]; }
-  int64_t back() const { return items_[size_ - 1]; }
-  int64_t& back() { return items_[size_ - 1]; }
-  const int64_t* begin() const { return items_; }
-  const int64_t* end() const { return items_ + size_; }
-  int64_t* begin() { return items_; }
-  int64_t* end() { return items_ + size_; }
+  int64_t operator[](Axis index) const { return items_[place_of(index)]; }
+  int64_t& operator[](Axis index) { return items_[place_of(index)]; }
+  int64_t back() const { return (*this)[size_ - 1]; }
+  int64_t& back() { return (*this)[size_ - 1]; }
+  const int64_t* begin() const& { return items_; }
+  const int64_t* end() const& { return items_ + size_; }
+  int64_t* begin() & { return items_; }
+  int64_t* end() & { return items_ + size_; }
+  void begin() const&& = delete;  // name the shape first
+  void end() const&& = delete;
 
   void push_back(int64_t value) {
     require(size_ < kMaxRank, "a tensor has at most {} axes", kMaxRank);
@@ -64,12 +91,20 @@ class Shape {
   friend bool operator==(const Shape& a, const Shape& b) {
     if (a.size_ != b.size_) return false;
     for (int64_t i = 0; i < a.size_; ++i) {
-      if (a[i] != b[i]) return false;
+      if (a.items_[i] != b.items_[i]) return false;
     }
     return true;
   }
 
  private:
+  int64_t place_of(int64_t index) const {
+    if (static_cast<std::uint64_t>(index) < static_cast<std::uint64_t>(size_)) [[likely]] {
+      return index;
+    }
+    return from_the_end(index);
+  }
+  [[gnu::cold]] int64_t from_the_end(int64_t index) const;
+
   int64_t size_ = 0;
   int64_t items_[kMaxRank];
 };
@@ -117,6 +152,8 @@ constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 }  // namespace detail
 }  // namespace backtape
 
+template <>
+struct fmt::formatter<backtape::Integer> : fmt::formatter<std::int64_t> {};
 template <>
 struct fmt::formatter<backtape::Shape> : backtape::detail::ToStringFormatter {};
 template <>

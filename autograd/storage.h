@@ -8,12 +8,22 @@
 
 namespace backtape::detail {
 
+/// Outlives a storage, to tell its copies whether it is still there.
+struct Lifeline : Counted {
+  std::atomic<bool> has_ended{false};
+
+  static void destroy(Lifeline* lifeline);
+};
+
 /// A block of elements, shared by a tensor and its views.
 struct Storage : Counted {
   std::atomic<std::uint32_t> version{0};  // counts the changes in place
   std::uint64_t id = 0;                   // unlike the address, never reused
   std::size_t block_bytes = 0;
   bool borrowed = false;  // the elements are the caller's, not in this block
+  bool picked = false;    // a copy that indexing by a tensor made
+  std::atomic<Lifeline*> lifeline{nullptr};
+  Ref<Lifeline> original;  // set in a copy where PyTorch would have a view
 
   static void destroy(Storage* storage);
 };
@@ -36,9 +46,12 @@ struct TensorImpl : Counted {
   DType dtype;
   bool contiguous = true;
   bool requires_grad = false;
+  bool partial = false;  // computed from one process's part of a batch
   /// How often this tensor's history was replaced by a change in place. A view holds the count of its
   /// base that its own history agrees with.
   std::uint32_t rewrites = 0;
+  /// The latest `detach` that the values came through, by the thread's count, or 0.
+  std::uint64_t detached_at = 0;
   int64_t numel = 1;
   std::byte* data;
   Ref<Storage> storage;

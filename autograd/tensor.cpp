@@ -39,7 +39,14 @@ Tensor make_tensor(Args&&... arguments) {
 
 }  // namespace
 
-void Storage::destroy(Storage* storage) { pool::release(storage, storage->block_bytes); }
+void Lifeline::destroy(Lifeline* lifeline) { pool::release(lifeline, sizeof(Lifeline)); }
+
+void Storage::destroy(Storage* storage) {
+  if (const Ref own(storage->lifeline.load(std::memory_order_relaxed)); own) own->has_ended = true;
+  const std::size_t bytes = storage->block_bytes;
+  storage->~Storage();
+  pool::release(storage, bytes);
+}
 
 TensorImpl::TensorImpl(const Shape& sizes, const Shape& steps, DType type, Ref<Storage> memory, std::byte* first)
     : dtype(type), data(first), storage(std::move(memory)), shape(sizes), strides(steps) {
@@ -98,6 +105,15 @@ Tensor alias(const Tensor& x, const Shape& shape, const Shape& strides, int64_t 
   return make_tensor(shape, strides, impl.dtype, impl.storage, first);
 }
 
+void stand_in_for_view(const Tensor& copy, const Tensor& x) {
+  std::atomic<Lifeline*>& lifeline = x.impl().storage->lifeline;
+  if (lifeline.load() == nullptr) {
+    Ref fresh(new (pool::allocate(sizeof(Lifeline))) Lifeline);
+    if (Lifeline* none = nullptr; lifeline.compare_exchange_strong(none, fresh.get())) fresh.release();
+  }
+  copy.impl().storage->original = Ref<Lifeline>::share(lifeline.load());
+}
+
 void replace_data(const Tensor& leaf, const Tensor& values) {
   require(leaf.is_leaf() && leaf.shape() == values.shape(), "only a leaf's elements can be replaced, in its shape");
   leaf.mark_changed();
@@ -129,6 +145,8 @@ void Scalar::store(DType type, void* element) const {
 Tensor Tensor::detach() const {
   Tensor result = detail::make_tensor(impl());
   result.impl_->storage = impl_->storage;
+  result.impl_->partial = impl_->partial;
+  result.impl_->detached_at = impl_->requires_grad ? ++detail::context.detaches : impl_->detached_at;
   return result;
 }
 
@@ -139,6 +157,15 @@ bool Tensor::is_sole_owner() const {
   return impl_->base ? holders == 2 && impl_->base.unique() : holders == 1;
 }
 
+void Tensor::begin_change() const {
+  const detail::Ref<detail::Lifeline>& original = impl().storage->original;
+  require(!original || original->has_ended,
+          "this {} tensor is a copy, where PyTorch would have a view, so the change would not reach the tensor that it "
+          "came from. Change that one, as in w.copy_(values.reshape(w.shape())), or clone() this one",
+          shape());
+  mark_changed();
+}
+
 void Tensor::fail_undefined() {
   fail("the tensor is undefined (was it never assigned, or is it a grad() that no backward pass has filled?)");
 }
@@ -146,6 +173,7 @@ void Tensor::fail_undefined() {
 void* Tensor::contiguous_data(DType type) const {
   require(dtype() == type, "span: the tensor holds {}, not {}", dtype(), type);
   require(is_contiguous(), "span: the tensor is not contiguous; call contiguous() first, or use to_vector");
+  note_read();
   return impl_->data;
 }
 

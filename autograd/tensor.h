@@ -13,6 +13,12 @@ namespace backtape {
 
 class Index;
 class Operand;
+class Registered;
+class Tensor;
+
+namespace detail {
+void audit_read(const Tensor& x);
+}
 
 /// A number of any built-in type, which remembers whether it is a truth value, an integer or real.
 class Scalar {
@@ -61,10 +67,12 @@ class Tensor {
   explicit Tensor(detail::Ref<detail::TensorImpl> impl) : impl_(std::move(impl)) {}
   Tensor(const Tensor&) = default;
   Tensor(Tensor&&) noexcept = default;
+  Tensor(const Registered&) = delete;  // keep the reference: `Tensor& total = add_buffer(...)`
   ~Tensor() = default;
   /// Assigning to a variable rebinds the handle.
   Tensor& operator=(const Tensor&) & = default;
   Tensor& operator=(Tensor&&) & noexcept = default;
+  Tensor& operator=(const Registered&) & = delete;
   /// Assigning to a view, as in `x[0] = 1`, writes the elements.
   void operator=(const Operand& values) &&;  // NOLINT(misc-unconventional-assign-operator)
 
@@ -72,12 +80,14 @@ class Tensor {
   bool defined() const { return static_cast<bool>(impl_); }
   /// The element type and the sizes.
   DType dtype() const { return impl().dtype; }
-  const Shape& shape() const { return impl().shape; }
+  const Shape& shape() const& { return impl().shape; }
+  Shape shape() const&& { return impl().shape; }
   /// Steps between neighbours along each axis, in elements.
-  const Shape& strides() const { return impl().strides; }
+  const Shape& strides() const& { return impl().strides; }
+  Shape strides() const&& { return impl().strides; }
   /// The number of axes, one axis's size, and the total in elements and in bytes.
   int64_t dim() const { return shape().size(); }
-  int64_t size(int64_t axis) const { return shape()[detail::wrap_axis(axis, shape())]; }
+  int64_t size(Axis axis) const { return shape()[axis < 0 && axis >= -dim() ? Axis(axis + dim()) : axis]; }
   int64_t numel() const { return impl().numel; }
   int64_t nbytes() const { return numel() * element_size(dtype()); }
   /// Whether the elements lie in row-major order without gaps.
@@ -87,23 +97,30 @@ class Tensor {
   template <Number T = double>
   T item() const {
     require(numel() == 1, "item: the tensor has the shape {}, not one element", shape());
+    note_read();
     return with_type(dtype(),
                      [this]<class Stored>() { return static_cast<T>(*reinterpret_cast<Stored*>(impl_->data)); });
   }
-  /// The elements of a contiguous tensor of type T, without a copy. They live as long as the tensor.
+  /// The elements of a contiguous tensor of type T, without a copy. They live as long as the tensor,
+  /// which must therefore have a name.
   template <Element T>
-  std::span<const T> span() const {
+  void span() const&& = delete;
+  template <Element T>
+  std::span<const T> span() const& {
     return {static_cast<const T*>(contiguous_data(dtype_of<T>)), static_cast<std::size_t>(numel())};
   }
   /// As `span`, for writing. It counts as a change in place, which the tape does not record.
   template <Element T>
-  std::span<T> mutable_span() const {
-    mark_changed();
+  void mutable_span() const&& = delete;
+  template <Element T>
+  std::span<T> mutable_span() const& {
+    begin_change();
     return {static_cast<T*>(contiguous_data(dtype_of<T>)), static_cast<std::size_t>(numel())};
   }
   /// A copy of the elements in row-major order, converted to T.
   template <Element T>
   std::vector<T> to_vector() const {
+    note_read();
     const Tensor values = detach().to(dtype_of<T>).contiguous();
     return {values.span<T>().begin(), values.span<T>().end()};
   }
@@ -131,26 +148,34 @@ class Tensor {
 
   // These call the free functions of the same names, in ops/views.h.
   Tensor reshape(const Shape& sizes, Location where = Location::current()) const;
-  Tensor flatten(int64_t first = 0, int64_t last = -1, Location where = Location::current()) const;
-  Tensor transpose(int64_t a, int64_t b, Location where = Location::current()) const;
+  Tensor flatten(Axis first = 0, Axis last = -1, Location where = Location::current()) const;
+  Tensor transpose(Axis a, Axis b, Location where = Location::current()) const;
   Tensor mT(Location where = Location::current()) const;
   Tensor permute(const Shape& axes, Location where = Location::current()) const;
-  Tensor squeeze(int64_t axis, Location where = Location::current()) const;
-  Tensor unsqueeze(int64_t axis, Location where = Location::current()) const;
+  Tensor squeeze(Axis axis, Location where = Location::current()) const;
+  Tensor unsqueeze(Axis axis, Location where = Location::current()) const;
   Tensor expand(const Shape& sizes, Location where = Location::current()) const;
   Tensor contiguous(Location where = Location::current()) const;
   Tensor clone(Location where = Location::current()) const;
   Tensor to(DType type, Location where = Location::current()) const;
 
   /// `x[1]`, `x[Slice(0, 8, 2)]`, `x[mask]`, `x[{Ellipsis, 0}]`: see ops/indexing.h.
-  Tensor operator[](const Index& index) const;
-  Tensor operator[](std::initializer_list<Index> indices) const;
+  Tensor operator[](const Index& index) const&;
+  Tensor operator[](std::initializer_list<Index> indices) const&;
+  // A temporary hands its elements over, so that `x[rows][0] = 1` can tell that the change would be lost.
+  Tensor operator[](const Index& index) &&;
+  Tensor operator[](std::initializer_list<Index> indices) &&;
 
   // Changes in place, which return this tensor. `+=` and its kin are in ops/inplace.h.
-  Tensor copy_(const Operand& values) const;
-  Tensor fill_(Scalar value, Location where = Location::current()) const;
-  Tensor zero_(Location where = Location::current()) const;
-  Tensor masked_fill_(const Tensor& mask, Scalar value, Location where = Location::current()) const;
+  Tensor copy_(const Operand& values) const&;
+  Tensor fill_(Scalar value, Location where = Location::current()) const&;
+  Tensor zero_(Location where = Location::current()) const&;
+  Tensor masked_fill_(const Tensor& mask, Scalar value, Location where = Location::current()) const&;
+  // The same on a temporary, which refuse one that indexing by a tensor has copied.
+  Tensor copy_(const Operand& values) const&&;
+  Tensor fill_(Scalar value, Location where = Location::current()) const&&;
+  Tensor zero_(Location where = Location::current()) const&&;
+  Tensor masked_fill_(const Tensor& mask, Scalar value, Location where = Location::current()) const&&;
 
   /// For backtape's own use.
   detail::TensorImpl& impl() const {
@@ -163,6 +188,14 @@ class Tensor {
   bool is_sole_owner() const;
   /// Counts a change in place, so that backward refuses values that were saved before it.
   void mark_changed() const { impl().storage->version.fetch_add(1, std::memory_order_relaxed); }
+  /// The same for a user's change, which is refused if it would miss the tensor that it is meant for.
+  void begin_change() const;
+  /// Notes that values leave the tape as plain numbers.
+  void note_read() const {
+    if (detail::context.audit != nullptr) [[unlikely]] {
+      detail::audit_read(*this);
+    }
+  }
 
  private:
   friend class Input;
@@ -170,6 +203,14 @@ class Tensor {
   void* contiguous_data(DType type) const;
 
   detail::Ref<detail::TensorImpl> impl_;
+};
+
+/// A tensor in a module's keeping. It binds to a `Tensor&`, but not to a copy, which could go stale.
+class Registered : public Tensor {
+ public:
+  Registered() = default;
+  Registered(const Registered&) = delete;
+  using Tensor::operator=;
 };
 
 /// An op's first argument. Any Tensor converts to it for free, and notes the caller's file and line.
@@ -217,6 +258,9 @@ Tensor borrow(void* data, const Shape& shape, const Shape& strides, DType type);
 
 /// Other elements of x's storage, starting `offset` elements from x's first, with no tie to x's history.
 Tensor alias(const Tensor& x, const Shape& shape, const Shape& strides, int64_t offset = 0);
+
+/// Notes that `copy` is a view of x in PyTorch, so that a change to it is refused for as long as it could be missed.
+void stand_in_for_view(const Tensor& copy, const Tensor& x);
 
 /// Puts other elements under a leaf, for every handle to it.
 void replace_data(const Tensor& leaf, const Tensor& values);

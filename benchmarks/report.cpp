@@ -34,7 +34,8 @@ double copy_rate(double bytes) {
   const int64_t half = std::max<int64_t>(4096, static_cast<int64_t>(bytes) / 2 / bt::get_num_threads());
   const bt::Tensor memory = bt::zeros({bt::get_num_threads(), 2, half}, bt::kUInt8);
   return best_rate([&](int64_t thread) {
-    std::uint8_t* const own = memory[thread].mutable_span<std::uint8_t>().data();
+    const bt::Tensor part = memory[thread];
+    std::uint8_t* const own = part.mutable_span<std::uint8_t>().data();
     int64_t moved = 0;
     for (; moved < 20'000'000; moved += 2 * half) benchmark::DoNotOptimize(std::memcpy(own + half, own, half));
     return static_cast<double>(moved);

@@ -71,8 +71,9 @@ std::optional<double> parse_number(std::string_view cell) {
   if (cell.starts_with('+')) cell.remove_prefix(1);
   for (const char point : {'.', ','}) {
     double value = 0;
-    const auto [end, error] = fast_float::from_chars_advanced(cell.data(), cell.data() + cell.size(), value,
-                                                              fast_float::parse_options(fast_float::chars_format::general, point));
+    const auto [end, error] =
+        fast_float::from_chars_advanced(cell.data(), cell.data() + cell.size(), value,
+                                        fast_float::parse_options(fast_float::chars_format::general, point));
     if (error == std::errc() && end == cell.data() + cell.size()) return value;
   }
   const std::string word = lower_case(cell.substr(0, 6));

@@ -30,15 +30,16 @@ void DataLoader::leave_broken_epoch() {
   if (position_.batch != 0) seek({position_.seed, position_.epoch + 1, 0});
 }
 
-Slice DataLoader::own_part(int64_t examples) {
-  share_ = 1;
+Slice DataLoader::own_part(int64_t examples) const {
   if (team_ == nullptr) return Slice();
-  // Batch norm needs two examples. A rank that is left without runs the first rank's, at no weight.
+  // A rank that is left without examples runs the first rank's, at no weight.
   const int64_t busy = std::clamp<int64_t>(examples / 2, 1, team_->size());
   const int64_t rank = team_->rank() < busy ? team_->rank() : 0;
-  const auto [begin, end] = std::pair(examples * rank / busy, examples * (rank + 1) / busy);
-  share_ = team_->rank() < busy ? static_cast<double>(end - begin) / static_cast<double>(examples) : 0;
-  return Slice(begin, end);
+  team_->first = examples * rank / busy;
+  team_->count = examples * (rank + 1) / busy - team_->first;
+  team_->whole = examples;
+  team_->share = team_->rank() < busy ? static_cast<double>(team_->count) / static_cast<double>(examples) : 0;
+  return Slice(team_->first, team_->first + team_->count);
 }
 
 Batch DataLoader::next() {
@@ -53,9 +54,13 @@ Batch DataLoader::next() {
   Batch batch = dataset_.get(team_ == nullptr ? rows : rows[part]);
   Generator of_batch(of_epoch.peek(1 + position_.batch));
   if (team_ != nullptr) {
-    // Each rank draws other numbers, as for dropout, and a resumed run draws the same ones again.
+    // Each rank draws other numbers, as for noise, and a resumed run draws the same ones again.
     default_generator() = Generator(~of_batch.peek(team_->rank()));
     if (options_.augment) batch.x = options_.augment(dataset_.get(rows).x, of_batch)[part];
+    detail::context.shard = team_;
+    for (Tensor* values : {&batch.x, &batch.y}) {
+      if (values->defined()) (*values = values->reshape(values->shape())).impl().partial = true;
+    }
   } else if (options_.augment) {
     batch.x = options_.augment(batch.x, of_batch);
   }

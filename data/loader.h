@@ -1,7 +1,7 @@
 #pragma once
 
 #include <backtape/autograd/ops/indexing.h>
-#include <backtape/autograd/ops/random.h>
+#include <backtape/autograd/shard.h>
 #include <backtape/data/dataset.h>
 
 #include <optional>
@@ -12,12 +12,10 @@ namespace backtape::data {
 using Augmentation = std::function<Tensor(const Tensor& x, Generator& generator)>;
 
 /// Processes that train one model together; distributed::DataParallel is one.
-class Team {
+class Team : public detail::Shard {
  public:
   virtual int rank() const = 0;
   virtual int size() const = 0;
-  /// Adds a tensor up over all ranks, in place.
-  virtual void sum(const Tensor& values) = 0;
   virtual void share_buffers() = 0;
 
  protected:
@@ -61,7 +59,7 @@ class DataLoader {
   void join(Team* team) { team_ = team; }
   Team* team() const { return team_; }
   /// The weight of that part in the last batch.
-  double share() const { return share_; }
+  double share() const { return team_ != nullptr ? team_->share : 1; }
 
   struct Iterator {
     DataLoader* loader;
@@ -77,10 +75,9 @@ class DataLoader {
   static std::default_sentinel_t end() { return {}; }
 
  private:
-  Slice own_part(int64_t examples);
+  Slice own_part(int64_t examples) const;
 
   Team* team_ = nullptr;
-  double share_ = 1;
   Dataset dataset_;
   LoaderOptions options_;
   Position position_;

@@ -34,6 +34,25 @@ Tensor read_member(zip_t* archive, const zip_stat_t& member) {
   return bytes;
 }
 
+using Members = std::map<std::string, std::string>;
+
+void write_archive(const Path& path, const Members& members, bool compressed) {
+  Archive archive = open_archive(path, ZIP_CREATE | ZIP_TRUNCATE);  // it writes under a temporary name
+  for (const auto& [name, bytes] : members) {
+    zip_source_t* const source = zip_source_buffer(archive.get(), bytes.data(), bytes.size(), 0);
+    const zip_int64_t index = zip_file_add(archive.get(), name.c_str(), source, ZIP_FL_ENC_UTF_8);
+    if (index < 0) zip_source_free(source);
+    if (index < 0 || zip_set_file_compression(archive.get(), index, compressed ? ZIP_CM_DEFLATE : ZIP_CM_STORE,
+                                              compressed ? 6 : 0) != 0) {
+      fail("{}", zip_strerror(archive.get()));
+    }
+  }
+  zip_t* const open = archive.release();
+  if (zip_close(open) == 0) return;
+  archive.reset(open);
+  fail("cannot write it: {}", zip_strerror(open));
+}
+
 }  // namespace
 
 NamedTensors read_npz(const Path& path) {
@@ -62,23 +81,17 @@ NamedTensors read_npz(const Path& path) {
 void write_npz(const Path& path, const NamedTensors& arrays, bool compressed) {
   naming(path, [&] {
     require(!arrays.empty(), "there are no arrays to write");
-    std::vector<std::string> members;
-    members.reserve(arrays.size());
-    Archive archive = open_archive(path, ZIP_CREATE | ZIP_TRUNCATE);  // it writes under a temporary name
+    Members members;
+    int64_t unpacked = 0;
     for (const auto& [name, array] : arrays) {
-      const std::string& bytes = members.emplace_back(npy_header(array).append(bytes_of(detail::row_major(array))));
-      zip_source_t* const source = zip_source_buffer(archive.get(), bytes.data(), bytes.size(), 0);
-      const zip_int64_t index = zip_file_add(archive.get(), (name + ".npy").c_str(), source, ZIP_FL_ENC_UTF_8);
-      if (index < 0) zip_source_free(source);
-      if (index < 0 || zip_set_file_compression(archive.get(), index, compressed ? ZIP_CM_DEFLATE : ZIP_CM_STORE,
-                                                compressed ? 6 : 0) != 0) {
-        fail("{}", zip_strerror(archive.get()));
-      }
+      unpacked += std::ssize(members[name + ".npy"] = npy_header(array).append(bytes_of(detail::row_major(array))));
     }
-    zip_t* const open = archive.release();
-    if (zip_close(open) == 0) return;
-    archive.reset(open);
-    fail("cannot write it: {}", zip_strerror(open));
+    write_archive(path, members, compressed);
+    // What packs too well would be taken for a bomb when it is read.
+    std::error_code unknown;
+    if (unpacked > unpacked_limit(static_cast<int64_t>(std::filesystem::file_size(path.c_str(), unknown)))) {
+      write_archive(path, members, false);
+    }
   });
 }
 

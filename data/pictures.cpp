@@ -15,9 +15,13 @@ const unsigned char* unsigned_bytes(std::string_view bytes) {
   return reinterpret_cast<const unsigned char*>(bytes.data());
 }
 
-Tensor allocate_picture(int64_t height, int64_t width) {
+void require_readable_size(int64_t height, int64_t width) {
   require(height * width <= kMaxPicturePixels, "it is {} × {} pixels, and the limit is {} million", width, height,
           kMaxPicturePixels / 1'000'000);
+}
+
+Tensor allocate_picture(int64_t height, int64_t width) {
+  require_readable_size(height, width);
   return detail::allocate({height, width, 4}, kUInt8);
 }
 
@@ -116,6 +120,7 @@ std::string png_bytes(const Tensor& picture) {
   require(picture.dtype() == kUInt8 &&
               (picture.dim() == 2 || (picture.dim() == 3 && (picture.size(2) == 3 || picture.size(2) == 4))),
           "a picture is uint8 [height, width] or [height, width, 3 or 4], not {} {}", picture.dtype(), picture.shape());
+  require_readable_size(picture.size(0), picture.size(1));
   png_image image{};
   image.version = PNG_IMAGE_VERSION;
   image.height = picture.size(0);

@@ -102,6 +102,11 @@ TensorFile read_tensors(const json& header, std::string_view body) {
   return file;
 }
 
+void require_header_within_limits(std::string_view header) {
+  HeaderGuard guard;
+  require(json::sax_parse(header, &guard), "its header is nested too deeply, or has over {} items", kMaxHeaderItems);
+}
+
 }  // namespace
 
 TensorFile parse_safetensors(const Tensor& bytes) {
@@ -112,9 +117,7 @@ TensorFile parse_safetensors(const Tensor& bytes) {
   std::memcpy(&length, file.data(), sizeof length);
   require(length <= kMaxHeaderBytes, "its header claims {} bytes, and the limit is {}", length, kMaxHeaderBytes);
   require(length <= file.size() - 8, "it is cut short inside its header of {} bytes", length);
-  HeaderGuard guard;
-  require(json::sax_parse(file.substr(8, length), &guard), "its header is nested too deeply, or has over {} items",
-          kMaxHeaderItems);
+  require_header_within_limits(file.substr(8, length));
   try {
     return read_tensors(json::parse(file.substr(8, length)), file.substr(8 + length));
   } catch (const json::exception& error) {
@@ -150,8 +153,12 @@ void write_safetensors(const Path& path, const TensorFile& file) {
   } catch (const json::exception& error) {
     fail("{}: names and metadata must be UTF-8: {}", path.c_str(), error.what());
   }
-  text.resize((text.size() + 7) / 8 * 8, ' ');
+  text.resize((text.size() + 7) / 8 * 8, ' ');  // so the file never starts as gzip does
   const std::uint64_t length = text.size();
+  naming(fmt::format("{}: it could not be read again", path.c_str()), [&] {
+    require(length <= kMaxHeaderBytes, "its header would have {} bytes, and the limit is {}", length, kMaxHeaderBytes);
+    require_header_within_limits(text);
+  });
   parts[0] = {reinterpret_cast<const char*>(&length), sizeof length};
   parts[1] = text;
   write_file(path, parts);

@@ -1,11 +1,18 @@
 #include <backtape/autograd/ops.h>
 #include <backtape/autograd/ops/raw.h>
 #include <backtape/distributed/data_parallel.h>
+#include <backtape/nn/layers/normalization.h>
 
 #include <algorithm>
 #include <set>
 
 namespace backtape::distributed {
+namespace {
+
+constexpr int64_t kFewValues = 6;
+constexpr int64_t kGradientsCall = -1;
+
+}  // namespace
 
 DataParallel::DataParallel(World& world, nn::Module& model, data::DataLoader& loader, DataParallelOptions options)
     : world_(world), model_(model), loader_(loader) {
@@ -15,12 +22,18 @@ DataParallel::DataParallel(World& world, nn::Module& model, data::DataLoader& lo
     outline += fmt::format("{}{}{}", name, values.dtype(), values.shape());
   const auto own = static_cast<int64_t>(std::hash<std::string>()(outline));
   const data::DataLoader::Position start = loader.position();
-  const Tensor agreed = tensor({own, static_cast<int64_t>(start.seed)});
+  const Tensor agreed =
+      tensor({own, static_cast<int64_t>(start.seed), static_cast<int64_t>(default_generator().state())});
   world.broadcast(agreed);
   require(agreed[0].item<int64_t>() == own,
           "DataParallel: rank {} has another model, dataset size or batch size than rank 0", world.rank());
   for (const auto& [name, values] : model.state_dict()) world.broadcast(values);
   loader.seek({static_cast<std::uint64_t>(agreed[1].item<int64_t>()), start.epoch, start.batch});
+  generator.set_state(static_cast<std::uint64_t>(agreed[2].item<int64_t>()));
+  // These see a part of a batch even if it did not come from the loader, as a generator's noise does not.
+  for (const auto& [name, module] : model.named_modules()) {
+    if (const auto* norm = dynamic_cast<const nn::BatchNorm*>(module)) norm->running_mean.impl().partial = true;
+  }
 
   // Backward reaches the last layers first.
   for (const Tensor& parameter : model.parameters()) members_.push_back({parameter});
@@ -43,7 +56,35 @@ DataParallel::DataParallel(World& world, nn::Module& model, data::DataLoader& lo
 
 DataParallel::~DataParallel() {
   for (const HookHandle& hook : hooks_) hook.remove();
-  loader_.join(nullptr);
+  if (loader_.team() == this) loader_.join(nullptr);
+  if (detail::context.shard == this) detail::context.shard = nullptr;
+}
+
+Tensor DataParallel::batch_sum(const Input& x) const {
+  const OpScope scope("batch_sum", x.where);
+  const Tensor own = backtape::sum(x).to(is_floating(x.dtype()) ? x.dtype() : kFloat64);
+  return world_.size() == 1 ? own : detail::sum_over_ranks(own);
+}
+
+void DataParallel::meet(int64_t call, const Tensor& values) {
+  // The numbers agree if their mean and their mean square do.
+  const auto number = static_cast<double>(call % 1'000'003);
+  double message[2 + kFewValues] = {number, number * number};
+  const Tensor whole = from_blob(std::span(message), {2 + kFewValues});
+  const auto carried = [&] { return detail::alias(whole, values.shape(), values.strides(), 2); };
+  if (values.defined()) detail::copy_into(carried(), values);
+  world_.sum(whole);
+  require(
+      message[0] == number * size() && message[1] == number * number * size(),
+      "DataParallel: the ranks are at different steps. Each must compute the same losses and backward passes in the "
+      "same order; compute a figure for one rank alone under a NoGradGuard");
+  if (values.defined()) detail::copy_into(values, carried());
+}
+
+void DataParallel::sum(const Tensor& values) {
+  const bool are_few = values.numel() <= kFewValues;
+  meet(values.nbytes(), are_few ? values : Tensor());
+  if (!are_few) world_.sum(values);
 }
 
 void DataParallel::fill_bucket(size_t first, size_t end) {
@@ -74,6 +115,7 @@ void DataParallel::take(Member& member, const Tensor& gradient) {
   if (detail::context.after_backward == nullptr) return;  // a functional `grad` stays local
   require(!member.has_arrived && gradient.dtype() == member.own.gradient.dtype(),
           "DataParallel: a backward pass failed or was nested, or the model changed its type");
+  if (!in_backward_) meet(kGradientsCall);
   if (!std::exchange(in_backward_, true)) detail::context.after_backward->emplace_back([this] { finish_backward(); });
   detail::map_into(member.own.gradient, {kernels::of(gradient.dtype()).scale_to[gradient.dtype()], loader_.share()},
                    gradient);

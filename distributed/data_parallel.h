@@ -12,21 +12,26 @@ struct DataParallelOptions {
 };
 
 /// For as long as it lives, all ranks train one model. It gives each the state and loader seed of rank 0,
-/// makes the loader hand out this rank's share of each batch, and makes `backward()` average the
-/// gradients of a mean loss over the whole batch.
+/// makes the loader hand out this rank's share of each batch, and makes `backward()` give the
+/// gradients of the whole batch. Losses, batch norm and dropout are those of the whole batch too.
 class DataParallel final : data::Team {
  public:
   DataParallel(World& world, nn::Module& model, data::DataLoader& loader, DataParallelOptions options = {});
   DataParallel(const DataParallel&) = delete;
   ~DataParallel();
 
-  /// Gives every rank the buffers of rank 0, such as batch norm's statistics. `nn::train` does it each epoch.
+  /// For a loss of your own: `sum(x)`, added up over the ranks. It has a gradient.
+  Tensor batch_sum(const Input& x) const;
+
+  /// Gives every rank the buffers of rank 0. `nn::train` does it each epoch.
   void share_buffers() override;
 
  private:
   int rank() const override { return world_.rank(); }
   int size() const override { return world_.size(); }
-  void sum(const Tensor& values) override { world_.sum(values); }
+  void sum(const Tensor& values) override;
+  /// Throws unless all ranks give the same `call`. A few `values` can be added up on the way.
+  void meet(int64_t call, const Tensor& values = {});
 
   /// A parameter's part of a bucket.
   struct Slot {

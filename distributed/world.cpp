@@ -5,7 +5,9 @@
 #include <mpi.h>
 
 #include <algorithm>
+#include <array>
 #include <climits>
+#include <cstdlib>
 
 namespace backtape::distributed {
 namespace {
@@ -23,17 +25,43 @@ int count_of(int64_t elements) {
   return static_cast<int>(elements);
 }
 
-/// How many ranks of this machine, this one included, may run on the same cores.
-int ranks_on_my_cores(MPI_Comm world) {
+/// Whether Open MPI bound this rank to cores without being asked to.
+bool is_bound_by_default() {
+  const auto is_set = [](const char* name) { return std::getenv(name) != nullptr; };
+  const auto choices = {"OMPI_MCA_hwloc_base_binding_policy", "OMPI_MCA_rmaps_base_mapping_policy",
+                        "OMPI_MCA_hwloc_base_cpu_set", "OMPI_MCA_hwloc_base_cpu_list", "OMPI_MCA_orte_rankfile"};
+  return is_set("OMPI_MCA_orte_bound_at_launch") && std::ranges::none_of(choices, is_set);
+}
+
+/// Shares this machine's cores out among its ranks, and returns how many stay idle.
+int share_cores(MPI_Comm world) {
   MPI_Comm machine = MPI_COMM_NULL;
   MPI_Comm cores = MPI_COMM_NULL;
-  int count = 1;
+  int on_machine = 1;
+  int on_my_cores = 1;
+  int place = 0;
   check(MPI_Comm_split_type(world, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &machine));
   check(MPI_Comm_split(machine, platform::first_core(), 0, &cores));
-  MPI_Comm_size(cores, &count);
+  MPI_Comm_size(machine, &on_machine);
+  MPI_Comm_size(cores, &on_my_cores);
+  MPI_Comm_rank(cores, &place);
+  int bound = place == 0 ? platform::usable_cores() : 0;
+  check(MPI_Allreduce(MPI_IN_PLACE, &bound, 1, MPI_INT, MPI_SUM, machine));
   MPI_Comm_free(&cores);
   MPI_Comm_free(&machine);
-  return count;
+  const int idle = std::max(0, platform::parents_cores() - bound);
+  const bool unbinds = idle > 0 && is_bound_by_default();
+  if (unbinds) platform::take_parents_cores();
+  kernels::share_cores_among(unbinds ? on_machine : on_my_cores);
+  return unbinds ? 0 : idle;
+}
+
+void require_whole_job(int size) {
+  require(
+      platform::launched_processes() <= size,
+      "the launcher started {} processes, but this MPI sees {}, so each would train alone. Use the mpirun of the MPI "
+      "that backtape was built with, or srun --mpi=pmix",
+      platform::launched_processes(), size);
 }
 
 }  // namespace
@@ -66,7 +94,10 @@ struct World::Mpi {
 World::World() {
   int running = 0;
   MPI_Initialized(&running);
-  if (running == 0 && !platform::is_mpi_rank()) return;
+  if (running == 0 && !platform::is_mpi_rank()) {
+    require_whole_job(1);
+    return;
+  }
   mpi_ = std::make_unique<Mpi>();
   mpi_->was_started_here = running == 0;
   int provided = 0;
@@ -75,9 +106,10 @@ World::World() {
   MPI_Comm_set_errhandler(mpi_->ranks, MPI_ERRORS_RETURN);
   MPI_Comm_rank(mpi_->ranks, &rank_);
   MPI_Comm_size(mpi_->ranks, &size_);
+  require_whole_job(size_);
   check(MPI_Irecv(&mpi_->neighbours_operations, 1, MPI_INT64_T, (rank_ + size_ - 1) % size_, 0, mpi_->ranks,
                   &mpi_->farewell));
-  kernels::share_cores_among(ranks_on_my_cores(mpi_->ranks));
+  idle_cores_ = share_cores(mpi_->ranks);
 }
 
 World::~World() {

@@ -5,7 +5,8 @@
 namespace backtape::distributed {
 
 /// The processes of one MPI job. Make one at the top of `main`. Outside mpirun it is a job of one.
-/// Ranks that share cores share them out, unless the thread count was set.
+/// Ranks that share cores share them out, unless the thread count was set. It throws under a launcher whose other
+/// processes this MPI cannot reach.
 ///
 /// Every rank must make the same calls in the same order. If a rank leaves early, the others throw.
 class World {
@@ -17,6 +18,9 @@ class World {
   /// This process's number from 0, and how many there are.
   int rank() const { return rank_; }
   int size() const { return size_; }
+  /// The launcher's cores on this machine to which no rank is bound. Open MPI's default binding leaves none: it is
+  /// lifted where it would.
+  int idle_cores() const { return idle_cores_; }
 
   /// Adds a contiguous float tensor up over all ranks, in place.
   void sum(const Tensor& values);
@@ -35,6 +39,7 @@ class World {
   std::unique_ptr<Mpi> mpi_;
   int rank_ = 0;
   int size_ = 1;
+  int idle_cores_ = 0;
 };
 
 }  // namespace backtape::distributed

@@ -8,14 +8,13 @@ namespace backtape::nn {
 
 double clip_grad_norm_(const std::vector<Tensor>& params, double max_norm) {
   require(max_norm > 0, "clip_grad_norm_: the limit must be above 0, and is {}", max_norm);
-  double squares = 0;
+  double length = 0;
   for (const Tensor& parameter : params) {
     if (!parameter.grad().defined()) continue;
     const double quick = norm(parameter.grad()).item();
-    // The squares of a large but finite float32 gradient overflow, and it is the very one to clip.
-    squares += std::pow(std::isinf(quick) ? norm(parameter.grad().to(kFloat64)).item() : quick, 2);
+    // The norm of a large but finite float32 gradient can overflow, and it is the very one to clip.
+    length = std::hypot(length, std::isinf(quick) ? norm(parameter.grad().to(kFloat64)).item() : quick);
   }
-  const double length = std::sqrt(squares);
   require(std::isfinite(length), "clip_grad_norm_: the gradients' norm is {}; an AnomalyGuard finds the op at fault",
           length);
   const double factor = max_norm / (length + 1e-6);

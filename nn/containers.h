@@ -23,7 +23,8 @@ class Sequential : public Layer<Sequential> {
   M& append(std::string name, M module) {
     M& added = add(std::move(name), std::move(module));
     calls_.push_back([](Module& child, const Input& x) -> Tensor {
-      if constexpr (std::invocable<M&, const Input&>) {
+      constexpr bool kIsSubclass = requires { requires !std::same_as<typename M::Called, M>; };
+      if constexpr (std::invocable<M&, const Input&> && !kIsSubclass) {
         return static_cast<M&>(child)(x);
       } else {
         return static_cast<M&>(child).forward(x);
@@ -76,6 +77,8 @@ class ModuleList : public Module {
 
   /// Takes a module over, under the next number, and returns it.
   M& append(M module) { return add(std::to_string(size()), std::move(module)); }
+  template <std::derived_from<M> Subclass>
+  void append(Subclass module) = delete;  // it would be cut down to an M
   int64_t size() const { return std::ssize(children()); }
   M& operator[](int64_t index) const {
     require(index >= 0 && index < size(), "ModuleList: there is no module {} among {}", index, size());

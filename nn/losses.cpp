@@ -1,5 +1,6 @@
 #include <backtape/autograd/ops.h>
 #include <backtape/autograd/ops/raw.h>
+#include <backtape/autograd/shard.h>
 #include <backtape/nn/losses.h>
 
 #include <algorithm>
@@ -8,9 +9,19 @@
 namespace backtape::nn {
 namespace {
 
-Tensor reduced(const Tensor& losses, Reduction reduction) {
+/// A mean divides by the total of the `weights`, if they are given. Both are over the whole batch, also if
+/// several processes divide it.
+Tensor reduced(const Tensor& losses, Reduction reduction, const Tensor& weights = {}) {
   if (reduction == Reduction::None) return losses;
-  return reduction == Reduction::Sum ? sum(losses) : mean(losses);
+  const bool is_divided = detail::is_partial(losses) && losses.requires_grad();
+  if (!is_divided && (reduction == Reduction::Sum || !weights.defined())) {
+    return reduction == Reduction::Sum ? sum(losses) : mean(losses);
+  }
+  Tensor totals = stack({sum(losses), weights.defined() ? sum(weights) : full({}, losses.numel(), losses.dtype())});
+  if (is_divided) totals = detail::sum_over_ranks(totals);
+  if (reduction == Reduction::Sum) return totals[0];
+  // The mean of nothing is NaN, as in PyTorch, but has no slope.
+  return totals[1].item() != 0 ? totals[0] / totals[1] : totals[0] * 0 + NAN;
 }
 
 /// The target in the prediction's type, once their shapes are known to agree.
@@ -29,38 +40,50 @@ Tensor weighable(const Tensor& log_p, const Tensor& weights) {
 
 Tensor weighted_surprise(const Tensor& log_p, const Tensor& weights) { return -weights * weighable(log_p, weights); }
 
-bool ignores_any(const Tensor& labels, const ClassLossOptions& options) {
+/// Which labels count; undefined if all do.
+Tensor counted_in(const Tensor& labels, int64_t ignore_index) {
   const Tensor in_order = labels.contiguous();
-  return std::ranges::count(in_order.span<int64_t>(), options.ignore_index) > 0;
+  return std::ranges::count(in_order.span<int64_t>(), ignore_index) > 0 ? labels != ignore_index : Tensor();
 }
 
-Tensor with_labels(const Tensor& log_p, const Tensor& labels, const Tensor& weight, const ClassLossOptions& options) {
-  const int64_t classes = log_p.size(1);
-  const Tensor counted = ignores_any(labels, options) ? labels != options.ignore_index : Tensor();
+Tensor class_weights(const Tensor& rows, const ClassLossOptions& options) {
+  const Shape classes = {rows.size(1)};
+  if (!options.weight.defined()) return ones(classes, rows.dtype());
+  require(options.weight.shape() == classes, "{} classes have weights of shape {}", classes[0], options.weight.shape());
+  return options.weight.to(rows.dtype());
+}
+
+Tensor with_labels(const Tensor& scores, const Tensor& labels, bool are_logits, const ClassLossOptions& options) {
+  last_label_count() = {options.ignore_index};
+  const bool is_plain = are_logits && !options.weight.defined() && options.label_smoothing == 0;
+  const Tensor counted = counted_in(labels, options.ignore_index);
+  if (is_plain && !counted.defined()) return reduced(softmax_surprise(scores, labels), options.reduction);
+
   const auto if_counted = [&](const Tensor& x) { return counted.defined() ? where(counted, x, 0) : x; };
-  const Tensor safe = detail::checked_indices(if_counted(labels), classes, "label");
+  // A gradient of 0 does not cancel NaN, so an ignored row must not hold any.
+  const Tensor rows = !counted.defined() || all_finite(scores) ? scores : where(counted.unsqueeze(1), scores, 0);
+  const Tensor weight = class_weights(rows, options);
+  const Tensor safe = detail::checked_indices(if_counted(labels), rows.size(1), "label");
   const Tensor shares = if_counted(index_select(weight, 0, safe));
+  if (const detail::Unrecorded unrecorded; shares.numel() > 0) last_label_count().mean_weight = mean(shares).item();
+  if (is_plain) return reduced(if_counted(softmax_surprise(rows, safe)), options.reduction, shares);
+
+  const Tensor log_p = are_logits ? log_softmax(rows, 1) : rows;
   Tensor losses = weighted_surprise(gather(log_p, 1, safe.unsqueeze(1)).squeeze(1), shares);
   if (const double smoothing = options.label_smoothing; smoothing > 0) {
     const Tensor spread = if_counted(-matmul(weighable(log_p, weight), weight));
-    losses = (1 - smoothing) * losses + smoothing / static_cast<double>(classes) * spread;
+    losses = (1 - smoothing) * losses + smoothing / static_cast<double>(rows.size(1)) * spread;
   }
-  return options.reduction == Reduction::Mean ? sum(losses) / sum(shares) : reduced(losses, options.reduction);
+  return reduced(losses, options.reduction, shares);
 }
 
 /// The loss for [examples, classes].
 Tensor of_rows(const Tensor& rows, const Tensor& target, bool are_logits, const ClassLossOptions& options) {
-  const int64_t classes = rows.size(1);
-  const bool plain =
-      are_logits && target.dtype() == kInt64 && !options.weight.defined() && options.label_smoothing == 0;
-  if (plain && !ignores_any(target, options)) return reduced(softmax_surprise(rows, target), options.reduction);
-  const Tensor weight = options.weight.defined() ? options.weight.to(rows.dtype()) : ones({classes}, rows.dtype());
-  require(weight.shape() == Shape{classes}, "{} classes have weights of shape {}", classes, weight.shape());
-  const Tensor log_p = are_logits ? log_softmax(rows, 1) : rows;
-  if (!is_floating(target.dtype())) return with_labels(log_p, target, weight, options);
+  if (!is_floating(target.dtype())) return with_labels(rows, target, are_logits, options);
   const double smoothing = options.label_smoothing;
-  const Tensor wanted = (1 - smoothing) * target.to(rows.dtype()) + smoothing / static_cast<double>(classes);
-  return reduced(sum(weighted_surprise(log_p, wanted * weight), 1), options.reduction);
+  const Tensor wanted = (1 - smoothing) * target.to(rows.dtype()) + smoothing / static_cast<double>(rows.size(1));
+  const Tensor log_p = are_logits ? log_softmax(rows, 1) : rows;
+  return reduced(sum(weighted_surprise(log_p, wanted * class_weights(rows, options)), 1), options.reduction);
 }
 
 Tensor class_loss(const Tensor& x, const Tensor& target, bool are_logits, const ClassLossOptions& options) {
@@ -84,6 +107,11 @@ Tensor class_loss(const Tensor& x, const Tensor& target, bool are_logits, const 
 
 }  // namespace
 
+LabelCount& last_label_count() {
+  static thread_local LabelCount count;
+  return count;
+}
+
 Tensor cross_entropy(const Input& logits, const Tensor& target, const ClassLossOptions& options) {
   const OpScope scope("cross_entropy", logits.where);
   return class_loss(logits, target, true, options);
@@ -98,8 +126,11 @@ Tensor binary_cross_entropy_with_logits(const Input& logits, const Tensor& targe
   const OpScope scope("binary_cross_entropy_with_logits", logits.where);
   const Tensor y = matching(logits, target);
   const Tensor positive = options.pos_weight.defined() ? y * options.pos_weight.to(y.dtype()).expand(y.shape()) : y;
-  const Tensor losses = positive * softplus(-logits) + (1 - y) * softplus(logits);
-  return reduced(options.weight.defined() ? losses * options.weight.to(y.dtype()).expand(y.shape()) : losses,
+  const auto times = [are_finite = all_finite(logits)](const Tensor& weights, const Tensor& losses) {
+    return are_finite ? weights * losses : weighted_surprise(-losses, weights);
+  };
+  const Tensor losses = times(positive, softplus(-logits)) + times(1 - y, softplus(logits));
+  return reduced(options.weight.defined() ? times(options.weight.to(y.dtype()).expand(y.shape()), losses) : losses,
                  options.reduction);
 }
 

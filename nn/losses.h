@@ -57,6 +57,13 @@ struct MarginOptions {
 /// The multiclass hinge loss, for scores of [batch, classes] and integer labels.
 Tensor multi_margin_loss(const Input& scores, const Tensor& labels, const MarginOptions& options = {});
 
+/// How the calling thread's last class loss counted its labels, so that `train` and `evaluate` can count alike.
+struct LabelCount {
+  int64_t ignore_index = ClassLossOptions().ignore_index;
+  double mean_weight = 1;  ///< Ignored labels weigh 0.
+};
+LabelCount& last_label_count();
+
 /// A loss with its options, as a module.
 template <class Self, class Options, Tensor (*kLoss)(const Input&, const Tensor&, const Options&)>
 class Loss : public BuiltInLayer<Self> {

@@ -1,7 +1,7 @@
 #include <backtape/autograd/ops.h>
 #include <backtape/autograd/ops/raw.h>
-#include <backtape/nn/family.h>
 #include <backtape/nn/module.h>
+#include <backtape/nn/ownership.h>
 
 #include <cxxabi.h>
 #include <fmt/ranges.h>
@@ -21,34 +21,46 @@ std::string joined(const std::string& prefix, const std::string& name) {
   return prefix.empty() ? name : prefix + "." + name;
 }
 
+std::string short_name(const std::type_info& type) {
+  const std::unique_ptr<char, void (*)(void*)> full(abi::__cxa_demangle(type.name(), nullptr, nullptr, nullptr),
+                                                    std::free);
+  std::string_view name = full ? full.get() : "Module";
+  name = name.substr(0, name.find('<'));
+  return std::string(name.substr(name.rfind(':') + 1));
+}
+
+std::atomic<std::uint64_t> modules_made = 0;
+
 }  // namespace
 
-Module::Module() : family_(std::make_shared<Family>()) {}
-Module::~Module() = default;
+Module::Module() : birth_(++modules_made) { add_root(*this, birth_); }
+
+Module::~Module() {
+  if (parent_ == nullptr) remove_root(*this);
+}
 
 Module::Module(Module&& other) noexcept
-    : slots_(std::move(other.slots_)),
+    : names_(std::move(other.names_)),
+      slots_(std::move(other.slots_)),
       children_(std::move(other.children_)),
-      family_(other.family_),  // NOLINT(performance-move-constructor-init): the emptied module stays usable
-
       rebuild_(std::move(other.rebuild_)),
-      training_(other.training_) {
+      training_(other.training_),
+      birth_(other.birth_) {
+  add_root(*this, birth_);
   for (const auto& child : children_) child->parent_ = this;
 }
 
-void Module::require_new_name(std::string_view name) const {
+void Module::take_name(const std::string& name) {
   require(!name.empty() && name.find('.') == std::string_view::npos,
           "\"{}\" cannot name a part of a module: a name is not empty and has no dot", name);
-  const bool taken = std::ranges::any_of(slots_, [&](const auto& slot) { return slot->name == name; }) ||
-                     std::ranges::any_of(children_, [&](const auto& child) { return child->name_ == name; });
-  require(!taken, "the module has a part named \"{}\" already", name);
+  require(names_.insert(name).second, "the module has a part named \"{}\" already", name);
 }
 
 Module& Module::adopt(std::string name, std::unique_ptr<Module> child) {
-  require_new_name(name);
+  take_name(name);
+  remove_root(*child);
   child->parent_ = this;
   child->name_ = std::move(name);
-  child->family_->parent = family_;
   return *children_.emplace_back(std::move(child));
 }
 
@@ -60,20 +72,22 @@ void Module::adopt_twins(const Module& other) {
   }
 }
 
-Tensor& Module::add_buffer(std::string name, const Tensor& initial) {
-  require_new_name(name);
-  const Tensor values = initial.defined() ? initial.detach() : initial;
-  return slots_.emplace_back(std::make_unique<Slot>(Slot{std::move(name), values, false}))->tensor;
+Registered& Module::add_buffer(std::string name, const Tensor& initial) {
+  take_name(name);
+  Slot& slot = *slots_.emplace_back(std::make_shared<Slot>());
+  slot.name = std::move(name);
+  if (initial.defined()) slot.tensor = initial.detach();
+  return slot.tensor;
 }
 
-Tensor& Module::add_parameter(std::string name, const Tensor& initial) {
-  Tensor& parameter = add_buffer(name, initial);
+Registered& Module::add_parameter(std::string name, const Tensor& initial) {
+  Registered& parameter = add_buffer(std::move(name), initial);
   slots_.back()->is_parameter = true;
   if (!initial.defined()) return parameter;
   // A leaf that has gradients already is shared. Anything else is copied, lest two train one buffer.
   const bool shared = initial.is_leaf() && initial.requires_grad();
   parameter = shared ? initial : detail::copy_of(initial).requires_grad_();
-  if (!shared) watch_parameter(parameter, family_, std::move(name));
+  note_slot(slots_.back());
   return parameter;
 }
 
@@ -87,23 +101,43 @@ std::vector<std::pair<std::string, const Module*>> Module::named_modules() const
   return found;
 }
 
-std::vector<std::pair<std::string, Module::Slot*>> Module::slots() const {
-  std::vector<std::pair<std::string, Slot*>> found;
+std::vector<std::pair<std::string, std::shared_ptr<detail::Slot>>> Module::slots() const {
+  std::vector<std::pair<std::string, std::shared_ptr<Slot>>> found;
   for (const auto& [prefix, module] : named_modules()) {
     for (const auto& slot : module->slots_) {
-      if (slot->tensor.defined()) found.emplace_back(joined(prefix, slot->name), slot.get());
+      if (slot->tensor.defined()) found.emplace_back(joined(prefix, slot->name), slot);
     }
   }
   return found;
 }
 
+void Module::watch_unregistered(const std::set<const void*>& listed) const {
+  const std::span object(static_cast<const std::byte*>(dynamic_cast<const void*>(this)), &end_of_members);
+  for (const Module* stray : roots_held_by(object, *this, birth_)) {
+    for (const auto& [name, slot] : stray->slots()) {
+      if (!slot->is_parameter || listed.contains(&slot->tensor.impl())) continue;
+      refuse_unless_claimed(
+          slot->tensor,
+          fmt::format(
+              "the {} of {} gets a gradient, but is not part of any model that is trained: {} holds that layer "
+              "without having registered it. Write `Linear& fc = add(\"fc\", Linear(...))`, use a ModuleList for "
+              "several, or freeze it with requires_grad_(false)",
+              name, stray->describe(), describe()));
+    }
+  }
+  for (const auto& child : children_) child->watch_unregistered(listed);
+}
+
 std::vector<std::pair<std::string, Tensor>> Module::named_parameters() const {
-  family_->root().listed = true;
   std::vector<std::pair<std::string, Tensor>> found;
   std::set<const void*> met;
   for (const auto& [name, slot] : slots()) {
-    if (slot->is_parameter && met.insert(&slot->tensor.impl()).second) found.emplace_back(name, slot->tensor);
+    if (!slot->is_parameter) continue;
+    note_slot(slot);
+    const Tensor& parameter = slot->tensor;
+    if (met.insert(&parameter.impl()).second) found.emplace_back(name, parameter);
   }
+  watch_unregistered(met);
   return found;
 }
 
@@ -114,18 +148,22 @@ std::vector<Tensor> Module::parameters() const {
 }
 
 StateDict Module::state_dict() const {
-  family_->root().listed = true;
   StateDict state;
   for (const auto& [name, slot] : slots()) state[name] = slot->tensor.detach();
   return state;
 }
 
-void Module::load_state_dict(const StateDict& state, bool strict) {
+IncompatibleKeys Module::load_state_dict(const StateDict& state, bool strict) {
+  for (const auto& [name, module] : named_modules()) {
+    const_cast<Module*>(module)->prepare_for(state, name.empty() ? name : name + ".");
+  }
+  IncompatibleKeys skipped;
   const StateDict own = state_dict();
   std::vector<std::string> faults;
   for (const auto& [name, tensor] : own) {
     const auto given = state.find(name);
     if (given == state.end()) {
+      skipped.missing_keys.push_back(name);
       if (strict) faults.push_back(name + " is missing");
     } else if (given->second.shape() != tensor.shape()) {
       faults.push_back(fmt::format("{} has the shape {}, not {}", name, given->second.shape(), tensor.shape()));
@@ -134,12 +172,15 @@ void Module::load_state_dict(const StateDict& state, bool strict) {
     }
   }
   for (const auto& [name, tensor] : state) {
-    if (strict && !own.contains(name)) faults.push_back(name + " is not in the model");
+    if (own.contains(name)) continue;
+    skipped.unexpected_keys.push_back(name);
+    if (strict) faults.push_back(name + " is not in the model");
   }
   require(faults.empty(), "the weights do not fit the model: {}", fmt::format("{}", fmt::join(faults, "; ")));
   for (const auto& [name, tensor] : own) {
     if (state.contains(name)) tensor.copy_(state.at(name).detach());
   }
+  return skipped;
 }
 
 void Module::to(DType type) {
@@ -173,12 +214,13 @@ void Module::zero_grad() {
 
 std::string Module::path() const { return parent_ == nullptr ? "" : joined(parent_->path(), name_); }
 
-std::string Module::describe() const {
-  const std::unique_ptr<char, void (*)(void*)> full(
-      abi::__cxa_demangle(typeid(*this).name(), nullptr, nullptr, nullptr), std::free);
-  std::string_view type = full ? full.get() : "Module";
-  type = type.substr(0, type.find('<'));
-  return fmt::format("{}({})", type.substr(type.rfind(':') + 1), settings());
+std::string Module::describe() const { return fmt::format("{}({})", short_name(typeid(*this)), settings()); }
+
+void Module::refuse_subclass(const std::type_info& base) const {
+  fail(
+      "{0} derives from {1}, so model(x) would run the forward of {1}. Call model.forward(x), or derive {0} from "
+      "nn::Layer<{0}> and add a {1} to it",
+      short_name(typeid(*this)), short_name(base));
 }
 
 void Module::rethrow_with_path(const Error& error) const {
@@ -189,7 +231,7 @@ void Module::rethrow_with_path(const Error& error) const {
 
 std::unique_ptr<Module> Module::rebuilt() const {
   require(rebuild_ != nullptr,
-          "clone: cannot make another {}; derive it from nn::Layer<Self>, and pass its constructor's "
+          "clone: cannot make another {}; derive it from nn::Layer<Self>, and pass all its constructor's "
           "arguments on",
           describe());
   return rebuild_();
@@ -207,21 +249,28 @@ void copy_state(Module& to, const Module& from) {
   if (const auto [a, b] = std::ranges::mismatch(ours, theirs); a != ours.end()) {
     fail("clone: the original has {} where the copy has {}", *b, *a);
   }
-  std::map<const void*, Tensor> twins;
   const auto sources = from.slots();
+  std::set<const void*> in_use;
+  for (const auto& [name, slot] : sources) in_use.insert(&slot->tensor.impl());
+  std::map<const void*, Tensor> twins;
   for (auto source = sources.begin(); const auto& [name, slot] : to.slots()) {
     const Tensor& original = (source++)->second->tensor;
-    const auto [twin, is_new] = twins.try_emplace(&original.impl(), slot->tensor);
-    slot->tensor = twin->second;
-    if (!is_new) continue;
-    detail::replace_data(slot->tensor, detail::copy_of(original));
-    slot->tensor.requires_grad_(original.requires_grad());
+    Tensor& copy = slot->tensor;
+    Tensor& twin = twins[&original.impl()];
+    if (!twin.defined()) {
+      // The copy keeps its handle, which an optimizer may hold, unless it shares that where the original does not.
+      twin = copy.is_leaf() && in_use.insert(&copy.impl()).second ? copy : copy.detach();
+      detail::replace_data(twin, detail::copy_of(original));
+      // A frozen parameter was thawed once, which lets an optimizer take it.
+      if (slot->is_parameter && is_floating(twin.dtype())) twin.requires_grad_();
+      twin.requires_grad_(original.requires_grad() && original.is_leaf());
+    }
+    copy = twin;
   }
   const auto originals = from.named_modules();
   for (auto original = originals.begin(); const auto& [name, part] : to.named_modules()) {
     const_cast<Module*>(part)->training_ = (original++)->second->training_;
   }
-  to.family_->root().listed = true;
 }
 
 std::unique_ptr<Module> clone_of(const Module& original, const Module::Rebuild& rebuild) {

@@ -3,7 +3,9 @@
 #include <backtape/autograd/tensor.h>
 #include <backtape/data/safetensors.h>
 
+#include <set>
 #include <string_view>
+#include <typeinfo>
 
 namespace backtape::detail {
 
@@ -20,6 +22,37 @@ inline constexpr bool starts_with_tensor = false;
 template <class First, class... Rest>
 inline constexpr bool starts_with_tensor<First, Rest...> = std::is_base_of_v<Tensor, std::remove_cvref_t<First>>;
 
+/// A parameter or buffer, under its name.
+struct Slot {
+  bool holds(const Tensor& other) const { return tensor.defined() && &tensor.impl() == &other.impl(); }
+
+  std::string name;
+  Registered tensor;
+  bool is_parameter = false;
+};
+
+/// As a virtual base, it lies behind all the members of any class that derives from Module.
+struct ModuleEnd {
+  std::byte end_of_members{};
+};
+
+/// An argument of `forward`. A tensor gets a handle of its own, since it may be a member that `forward` assigns to.
+template <bool kHolds, class T>
+decltype(auto) held(T&& argument) {
+  if constexpr (kHolds && std::is_lvalue_reference_v<T> && std::same_as<std::remove_cvref_t<T>, Tensor>) {
+    return Tensor(argument);
+  } else {
+    return std::forward<T>(argument);
+  }
+}
+
+/// Whether `forward` takes such a handle in one place. It does not where it has a `Tensor&`, to assign to.
+template <class M, std::size_t kPlace, class Places, class... Args>
+inline constexpr bool takes_held = false;
+template <class M, std::size_t kPlace, std::size_t... kEach, class... Args>
+inline constexpr bool takes_held<M, kPlace, std::index_sequence<kEach...>, Args...> =
+    requires(M& module) { module.forward(held < kEach == kPlace > (std::declval<Args>())...); };
+
 }  // namespace backtape::detail
 
 namespace backtape::nn {
@@ -27,8 +60,13 @@ namespace backtape::nn {
 /// Parameters and buffers by their PyTorch names, such as "fc1.weight".
 using StateDict = data::NamedTensors;
 
+/// The names that a load which is not strict has skipped.
+struct IncompatibleKeys {
+  std::vector<std::string> missing_keys;     ///< In the model alone.
+  std::vector<std::string> unexpected_keys;  ///< In the state alone.
+};
+
 class Module;
-struct Family;
 
 /// A module that can be made again without arguments: it has no constructor that takes any.
 template <class M>
@@ -36,7 +74,7 @@ concept HasNoSettings = std::default_initializable<M> && !std::constructible_fro
 
 /// The base of every model and layer. It owns named parameters, buffers and child modules; `forward`
 /// is yours to write, with any arguments and any result. A module moves, but is never copied.
-class Module {
+class Module : protected virtual detail::ModuleEnd {
  public:
   Module();
   Module(Module&& other) noexcept;
@@ -53,7 +91,7 @@ class Module {
   StateDict state_dict() const;
   /// Copies values in, converting between float types. If a tensor is misshapen or, when `strict`,
   /// missing or extra, it changes nothing and throws an error that names them all.
-  void load_state_dict(const StateDict& state, bool strict = true);
+  IncompatibleKeys load_state_dict(const StateDict& state, bool strict = true);
 
   /// Converts float parameters and buffers. Optimizers that hold them keep working.
   void to(DType type);
@@ -80,12 +118,16 @@ class Module {
     }
     return static_cast<M&>(adopt(std::move(name), std::move(owned)));
   }
-  /// Registers a tensor to train, or one that is only saved. Assign to the result to share another's.
-  Tensor& add_parameter(std::string name, const Tensor& initial);
-  Tensor& add_buffer(std::string name, const Tensor& initial);
+  /// Registers a tensor to train, or one that is only saved. Keep the result as a `Tensor&`, and assign to it to
+  /// share another's.
+  Registered& add_parameter(std::string name, const Tensor& initial);
+  Registered& add_buffer(std::string name, const Tensor& initial);
 
   /// What `describe` shows in brackets.
   virtual std::string settings() const { return {}; }
+
+  /// Called before a state is loaded, whose names for this module start with `prefix`.
+  virtual void prepare_for(const StateDict& /*state*/, const std::string& /*prefix*/) {}
 
   // For Layer and the containers.
   using Rebuild = std::function<std::unique_ptr<Module>()>;
@@ -98,27 +140,27 @@ class Module {
   const std::vector<std::unique_ptr<Module>>& children() const { return children_; }
   /// Rethrows the Error that is being handled, with the path of the innermost layer.
   [[noreturn]] void rethrow_with_path(const Error& error) const;
+  [[noreturn]] void refuse_subclass(const std::type_info& base) const;
 
  private:
   friend void copy_state(Module& to, const Module& from);
   friend std::unique_ptr<Module> clone_of(const Module& original, const Rebuild& rebuild);
 
-  struct Slot {
-    std::string name;
-    Tensor tensor;
-    bool is_parameter;
-  };
+  using Slot = detail::Slot;
   /// The defined parameters and buffers here and below, with their full names.
-  std::vector<std::pair<std::string, Slot*>> slots() const;
-  void require_new_name(std::string_view name) const;
+  std::vector<std::pair<std::string, std::shared_ptr<Slot>>> slots() const;
+  void take_name(const std::string& name);
+  /// Makes backward throw if it reaches a layer that this module holds, and never registered.
+  void watch_unregistered(const std::set<const void*>& listed) const;
 
   Module* parent_ = nullptr;
   std::string name_;
-  std::vector<std::unique_ptr<Slot>> slots_;
+  std::set<std::string> names_;
+  std::vector<std::shared_ptr<Slot>> slots_;
   std::vector<std::unique_ptr<Module>> children_;
-  std::shared_ptr<Family> family_;
   Rebuild rebuild_;
   bool training_ = true;
+  std::uint64_t birth_;
 };
 
 /// Gives `to` the values, types, modes and frozen and shared parameters of a module of the same structure.
@@ -138,15 +180,23 @@ M clone(const M& original, const Args&... arguments) {
 }
 
 /// A Module that knows its own type, and so has `model(x)` for `model.forward(x)`, and `clone()`.
-/// Pass your constructor's arguments on to it: `Block(int width) : Layer(width)`.
+/// Pass all your constructor's arguments on to it: `Block(int width) : Layer(width)`.
 template <class Self, bool kBuiltIn = false>
 class Layer : public Module {
  public:
+  /// The type whose `forward` runs. A class that derives from that one must call its own by name.
+  using Called = Self;
+
   template <class... Rest>
   decltype(auto) operator()(const Input& x, Rest&&... rest) {
     // A built-in layer's ops are blamed on the line that called it.
     const detail::Override caller(detail::context.layer_caller, kBuiltIn ? x.where : Location());
-    return call(x, std::forward<Rest>(rest)...);
+    if constexpr (kBuiltIn) {
+      return run(x, std::forward<Rest>(rest)...);
+    } else {
+      const Tensor own = x;
+      return call(Input(own, x.where), std::forward<Rest>(rest)...);
+    }
   }
   template <class... Args>
     requires(!detail::starts_with_tensor<Args...>)
@@ -161,7 +211,9 @@ class Layer : public Module {
   template <class... Args>
     requires(!(std::derived_from<Args, Module> || ...))
   explicit Layer(const Args&... arguments) {
-    if constexpr (sizeof...(Args) > 0 || HasNoSettings<Self>) {
+    // If the constructor takes one more argument, a copy would get its default.
+    if constexpr (std::constructible_from<Self, const Args&...> &&
+                  !std::constructible_from<Self, const Args&..., detail::AnyArgument<Module>>) {
       set_rebuild([arguments...] { return std::make_unique<Self>(arguments...); });
     }
   }
@@ -169,8 +221,21 @@ class Layer : public Module {
  private:
   template <class... Args>
   decltype(auto) call(Args&&... arguments) {
+    using Places = std::index_sequence_for<Args...>;
+    return [&]<std::size_t... kPlace>(std::index_sequence<kPlace...>) -> decltype(auto) {
+      return run(detail::held<detail::takes_held<Self, kPlace, Places, Args...>>(std::forward<Args>(arguments))...);
+    }(Places());
+  }
+
+  template <class... Args>
+  decltype(auto) run(Args&&... arguments) {
+    if (typeid(*this) != typeid(Self)) refuse_subclass(typeid(Self));
+    Self& self = static_cast<Self&>(*this);
+    // A reference to an argument would not outlast this call.
+    using Result = decltype(self.forward(std::forward<Args>(arguments)...));
     try {
-      return static_cast<Self&>(*this).forward(std::forward<Args>(arguments)...);
+      return static_cast<std::conditional_t<std::same_as<Result, const Tensor&>, Tensor, Result>>(
+          self.forward(std::forward<Args>(arguments)...));
     } catch (const Error& error) {
       rethrow_with_path(error);
     }

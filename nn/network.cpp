@@ -80,13 +80,26 @@ Network& Network::finish(std::string_view cost) {
 
 void Network::build() {
   for (int64_t i = layers_.size() / 2; inputs_ > 0 && i < std::ssize(plan_); ++i) {
-    const Linear& linear = layers_.append(Linear(i == 0 ? inputs_ : plan_[i - 1].width, plan_[i].width));
+    Linear& linear = layers_.append(Linear(i == 0 ? inputs_ : plan_[i - 1].width, plan_[i].width));
+    linear.to(type_);
     find_by_name(kActivations, plan_[i].activation, "activation").append(layers_);
     if (const auto fill = find_by_name(kInitializers, options_.initializer, "initializer").fill) {
       fill(linear.weight);
       init::zeros_(linear.bias);
     }
   }
+}
+
+void Network::prepare_for(const StateDict& state, const std::string& prefix) {
+  const auto first = state.find(prefix + "layers.0.weight");
+  if (inputs_ > 0 || first == state.end() || first->second.dim() != 2) return;
+  inputs_ = first->second.size(1);
+  build();
+}
+
+void Network::to(DType type) {
+  Module::to(type);
+  type_ = type;
 }
 
 Tensor Network::as_input(const Tensor& x) const {
@@ -120,10 +133,13 @@ data::Dataset Network::dataset(const Tensor& x, const Tensor& y) {
   return data::Dataset(inputs, cost_->takes == Cost::Rows ? one_hot(labels, outputs).to(inputs.dtype()) : labels);
 }
 
-StepFunction Network::step_function(const Tensor& y) {
+bool Network::are_classes(const Tensor& y) const {
+  if (plan_.back().width == 1) return is_zero_or_one(y);
+  return y.dim() == 1 || y.size(1) == 1 || cost_->takes == Cost::Either || is_one_hot(y);
+}
+
+StepFunction Network::step_function(bool has_classes) {
   const bool is_single = plan_.back().width == 1;
-  const bool has_classes =
-      is_single ? is_zero_or_one(y) : y.dim() == 1 || y.size(1) == 1 || cost_->takes == Cost::Either || is_one_hot(y);
   return [this, is_single, has_classes](const data::Batch& batch) -> StepResult {
     const Tensor outputs = layers_(batch.x);
     const Tensor scores = is_single ? outputs.detach() - cost_->threshold : outputs;
@@ -142,7 +158,8 @@ History Network::fit(const Tensor& x, const Tensor& y, const FitOptions& options
   const int64_t batch = options.batch == 0 ? training.size() : options.batch;
   data::DataLoader loader(training, {.batch = batch, .shuffle = batch < training.size()});
   Optimizer optimizer = make_optimizer(options.optimizer, parameters(), {.lr = options.lr});
-  return nn::train(*this, optimizer, loader, step_function(y),
+  has_classes_ = are_classes(y);
+  return nn::train(*this, optimizer, loader, step_function(*has_classes_),
                    {.epochs = options.epochs,
                     .validation = validation ? &*validation : nullptr,
                     .patience = options.patience,
@@ -153,7 +170,8 @@ History Network::fit(const Tensor& x, const Tensor& y, const FitOptions& options
 Metrics Network::evaluate(const Tensor& x, const Tensor& y) {
   as_input(x);
   data::DataLoader loader(dataset(x, y), {.batch = 1024});
-  return nn::evaluate(*this, loader, step_function(y));
+  if (!has_classes_) has_classes_ = are_classes(y);
+  return nn::evaluate(*this, loader, step_function(are_classes(y)));
 }
 
 Tensor Network::forward(const Tensor& x) { return layers_(as_input(x)); }
@@ -165,6 +183,11 @@ Tensor Network::predict_raw(const Tensor& x) {
 
 Tensor Network::predict(const Tensor& x) {
   require(cost_ != nullptr, "Network: finish it with a cost first");
+  // Any other cost's outputs stand for classes, unless an example may have several.
+  const bool is_mse = std::string_view(cost_->name) == "mse";
+  require(has_classes_.value_or(!is_mse) || (!is_mse && plan_.back().width == 1),
+          "Network: predict gives classes, and its targets {}; use predict_raw for its outputs",
+          has_classes_ ? "were not" : "are not known to be");
   const Tensor outputs = predict_raw(x);
   require(!any(isnan(outputs)).item<bool>(), "Network: an output is NaN; is one of the inputs?");
   return outputs.size(-1) > 1 ? argmax(outputs, -1) : (outputs.squeeze(-1) > cost_->threshold).to(kInt64);
@@ -175,6 +198,8 @@ Network Network::clone() const {
     auto twin = std::make_unique<Network>(inputs_, options_);
     for (const auto& [width, activation] : plan_) twin->add(width, activation);
     twin->cost_ = cost_;
+    twin->has_classes_ = has_classes_;
+    twin->type_ = type_;
     return twin;
   })));
 }

@@ -28,7 +28,7 @@ struct NetworkOptions {
 /// A stack of dense layers with its cost.
 class Network : public Module {
  public:
-  /// Without a number of inputs, the first `fit` takes it from its data.
+  /// Without a number of inputs, the first `fit` or load takes it from its data.
   explicit Network(int64_t inputs = 0, NetworkOptions options = {});
 
   /// A layer with "identity", "relu", "sigmoid", "tanh", "elu" or "softplus". Names take any letter case.
@@ -43,13 +43,16 @@ class Network : public Module {
   /// The mean cost, and the accuracy if the targets are classes.
   Metrics evaluate(const Tensor& x, const Tensor& y);
 
-  /// For a batch or one sample: the class of each, which for a single output is 0 or 1.
+  /// For a batch or one sample: the class of each, which for a single output is 0 or 1. It throws if the targets
+  /// were not classes, and for "mse" until `fit` or `evaluate` has shown that they are.
   Tensor predict(const Tensor& x);
   /// The last layer's outputs.
   Tensor predict_raw(const Tensor& x);
   /// The same, recorded, for a loop of your own.
   Tensor forward(const Tensor& x);
 
+  /// As for any module, also before the layers are built.
+  void to(DType type);
   /// A deep copy.
   Network clone() const;
 
@@ -61,14 +64,18 @@ class Network : public Module {
     std::string activation;
   };
   void build();
+  void prepare_for(const StateDict& state, const std::string& prefix) override;
   Tensor as_input(const Tensor& x) const;
   data::Dataset dataset(const Tensor& x, const Tensor& y);
-  StepFunction step_function(const Tensor& y);
+  bool are_classes(const Tensor& y) const;
+  StepFunction step_function(bool has_classes);
 
   int64_t inputs_;
   NetworkOptions options_;
   std::vector<Planned> plan_;
   const Cost* cost_ = nullptr;
+  std::optional<bool> has_classes_;
+  DType type_ = kFloat32;
   Sequential& layers_ = Module::add("layers", Sequential());
 };
 

@@ -1,8 +1,8 @@
 #include <backtape/autograd/ops.h>
 #include <backtape/autograd/ops/raw.h>
-#include <backtape/nn/family.h>
 #include <backtape/nn/names.h>
 #include <backtape/nn/optimizers.h>
+#include <backtape/nn/ownership.h>
 
 #include <cmath>
 #include <set>
@@ -42,6 +42,11 @@ constexpr double ParamGroup::* kSavedSettings[] = {&ParamGroup::lr,       &Param
                                                    &ParamGroup::momentum, &ParamGroup::beta2,
                                                    &ParamGroup::eps,      &ParamGroup::dampening};
 
+Tensor moment_in(const data::NamedTensors& saved, size_t parameter, const char* which) {
+  const auto found = saved.find(fmt::format("{}.{}_moment", parameter, which));
+  return found == saved.end() ? Tensor() : found->second;
+}
+
 /// Gives `values` (zeros, if undefined) the parameter's type and memory order, so that one loop walks both.
 void* aligned_with(const Tensor& parameter, Tensor& values) {
   if (!values.defined()) values = zeros_like(parameter);
@@ -54,33 +59,61 @@ void* aligned_with(const Tensor& parameter, Tensor& values) {
 
 }  // namespace
 
-Optimizer::Optimizer(Rule rule, const std::vector<Tensor>& params, ParamGroup settings) : rule_(rule) {
-  add_group(params, std::move(settings));
+void ParamGroups::rescale(size_t group, double from, double to) {
+  if (from == to) return;
+  double& rate = list[group].lr;
+  Pause& pause = pauses[group];
+  if (rate != 0 || pause.schedules == 0) pause = {rate, 0};
+  if (from == 0 && pause.schedules > 0) --pause.schedules;
+  if (to == 0) ++pause.schedules;
+  pause.rate = pause.rate / (from == 0 ? 1 : from) * (to == 0 ? 1 : to);
+  rate = pause.schedules > 0 ? 0 : pause.rate;
+}
+
+Optimizer::Optimizer(Rule rule, const std::vector<Tensor>& params, ParamGroup settings)
+    : rule_(rule), defaults_(std::move(settings)) {
+  add_group(params, defaults_);
+}
+
+ParamGroups& Optimizer::groups() const {
+  require(groups_ != nullptr, "the optimizer was moved from");
+  return *groups_;
 }
 
 void Optimizer::add_param_group(const std::vector<Tensor>& params, GroupOptions options) {
-  add_group(params, overridden(groups_[0], options));
+  add_group(params, overridden(defaults_, options));
 }
 
 void Optimizer::add_group(const std::vector<Tensor>& params, ParamGroup settings) {
   check_settings(settings);
   require(!params.empty(), "optimizer: there are no parameters; register a model's layers with add(\"name\", layer)");
-  std::set<const void*> earlier;
-  std::set<const void*> met;
-  for (const Tensor& parameter : parameters_) earlier.insert(&parameter.impl());
-  settings.params.clear();
   for (const Tensor& parameter : params) {
     require(parameter.is_leaf() && parameter.impl().edge.entry && detail::is_dense(parameter),
             "optimizer: the {} tensor is no parameter; make it with clone() and requires_grad_(), as the "
             "last call",
             parameter.shape());
-    require(!earlier.contains(&parameter.impl()), "optimizer: the {} parameter is in two groups", parameter.shape());
-    if (met.insert(&parameter.impl()).second) settings.params.push_back(parameter);
-    mark_listed(parameter);
+    require(!members_.contains(&parameter.impl()), "optimizer: the {} parameter is in two groups", parameter.shape());
   }
-  parameters_.insert(parameters_.end(), settings.params.begin(), settings.params.end());
+  ParamGroup& group = groups().list.emplace_back(std::move(settings));
+  groups().pauses.emplace_back();
+  for (const Tensor& parameter : params) {
+    if (!members_.insert(&parameter.impl()).second) continue;
+    for (const auto& slot : claim(parameter)) slots_.emplace_back(slot, parameters_.size());
+    group.params.push_back(parameter);
+    parameters_.push_back(parameter);
+  }
   states_.resize(parameters_.size());
-  groups_.push_back(std::move(settings));
+}
+
+void Optimizer::require_current_parameters() const {
+  for (const auto& [weak, number] : slots_) {
+    const auto slot = weak.lock();
+    if (!slot || slot->holds(parameters_[number]) || !slot->tensor.defined() || is_claimed(slot->tensor)) continue;
+    fail(
+        "a module's {} was replaced after the optimizer was made, so it would not be trained. Copy values into it "
+        "with copy_ under a NoGradGuard, or make the optimizer again",
+        slot->name);
+  }
 }
 
 void Optimizer::zero_grad() {
@@ -89,14 +122,14 @@ void Optimizer::zero_grad() {
 
 void Optimizer::step() {
   const OpScope scope("optimizer step", {});
-  require_no_stray_parameter();
+  require_current_parameters();
   const bool adam = rule_ >= Rule::Adam;
   const auto rule = adam ? kernels::UpdateRule::Adam : static_cast<kernels::UpdateRule>(rule_);
   size_t grouped = 0;
-  for (const ParamGroup& group : groups_) grouped += group.params.size();
+  for (const ParamGroup& group : groups().list) grouped += group.params.size();
   require(grouped == states_.size(), "a group's parameters were changed; use add_param_group");
 
-  for (auto next = states_.begin(); const ParamGroup& group : groups_) {
+  for (auto next = states_.begin(); const ParamGroup& group : groups().list) {
     for (const Tensor& parameter : group.params) {
       State& state = *next++;
       Tensor gradient = parameter.grad();
@@ -130,10 +163,15 @@ void Optimizer::step() {
 data::NamedTensors Optimizer::state_dict() const {
   data::NamedTensors saved = {{"rule", tensor(static_cast<int>(rule_))}};
   std::vector<double> settings;
-  for (const ParamGroup& group : groups_) {
+  std::vector<double> more;
+  for (size_t i = 0; const ParamGroup& group : groups().list) {
     for (const auto setting : kSavedSettings) settings.push_back(group.*setting);
+    const ParamGroups::Pause pause = group.lr == 0 ? groups().pauses[i] : ParamGroups::Pause();
+    more.insert(more.end(), {group.nesterov ? 1.0 : 0.0, pause.rate, pause.schedules});
+    ++i;
   }
   saved["settings"] = tensor(settings);
+  saved["more_settings"] = tensor(more);
   std::vector<int64_t> steps;
   for (const State& state : states_) {
     if (state.first_moment.defined()) saved[fmt::format("{}.first_moment", steps.size())] = state.first_moment.clone();
@@ -145,32 +183,48 @@ data::NamedTensors Optimizer::state_dict() const {
   return saved;
 }
 
-void Optimizer::load_state_dict(const data::NamedTensors& saved) {
-  const auto list = [&](const char* name, size_t count) {
+void Optimizer::require_fit(const data::NamedTensors& saved) const {
+  const auto require_list = [&](const char* name, size_t count) {
     require(saved.contains(name) && saved.at(name).numel() == static_cast<int64_t>(count),
             "the optimizer's state was saved for other parameters or groups: its \"{}\" does not have {} items", name,
             count);
-    return saved.at(name).to_vector<double>();
   };
-  require(list("rule", 1)[0] == static_cast<int>(rule_),
+  require_list("rule", 1);
+  require(saved.at("rule").item() == static_cast<int>(rule_),
           "the optimizer's state was saved by another kind of optimizer");
-  const std::vector<double> steps = list("steps", states_.size());
-  const std::vector<double> settings = list("settings", groups_.size() * std::size(kSavedSettings));
-  std::vector<State> states;
+  require_list("steps", states_.size());
+  require_list("settings", groups().list.size() * std::size(kSavedSettings));
+  if (saved.contains("more_settings")) require_list("more_settings", groups().list.size() * 3);
   for (size_t i = 0; i < states_.size(); ++i) {
-    const auto moment = [&](const char* which) {
-      const auto found = saved.find(fmt::format("{}.{}_moment", i, which));
-      if (found == saved.end()) return Tensor();
-      require(found->second.shape() == parameters_[i].shape(), "the optimizer's {} has the shape {}, not {}",
-              found->first, found->second.shape(), parameters_[i].shape());
-      return found->second.clone();
-    };
-    states.push_back({static_cast<int64_t>(steps[i]), moment("first"), moment("second")});
+    for (const char* which : {"first", "second"}) {
+      const Tensor moment = moment_in(saved, i, which);
+      if (!moment.defined() || moment.shape() == parameters_[i].shape()) continue;
+      fail("the optimizer's {}.{}_moment has the shape {}, not {}", i, which, moment.shape(), parameters_[i].shape());
+    }
   }
-  states_ = std::move(states);
-  for (auto value = settings.begin(); ParamGroup & group : groups_) {
+}
+
+void Optimizer::load_state_dict(const data::NamedTensors& saved) {
+  require_fit(saved);
+  const auto copy = [](const Tensor& moment) { return moment.defined() ? moment.clone() : moment; };
+  for (size_t i = 0; const int64_t steps : saved.at("steps").to_vector<int64_t>()) {
+    states_[i] = {steps, copy(moment_in(saved, i, "first")), copy(moment_in(saved, i, "second"))};
+    ++i;
+  }
+  const std::vector<double> settings = saved.at("settings").to_vector<double>();
+  const auto more =
+      saved.contains("more_settings") ? saved.at("more_settings").to_vector<double>() : std::vector<double>();
+  auto value = settings.begin();
+  for (size_t i = 0; i < groups().list.size(); ++i) {
+    ParamGroup& group = groups().list[i];
+    ParamGroups::Pause& pause = groups().pauses[i];
+    if (group.lr != 0) pause = {group.lr, 1};  // for a state that does not say what lies behind a rate of 0
     for (const auto setting : kSavedSettings) group.*setting = *value++;
+    if (more.empty()) continue;
+    group.nesterov = more[3 * i] != 0;
+    pause = {more[3 * i + 1], more[3 * i + 2]};
   }
+  ++groups().loads;
 }
 
 SGD::SGD(const std::vector<Tensor>& params, SGDOptions options)
@@ -207,9 +261,9 @@ Optimizer make_optimizer(std::string_view name, const std::vector<Tensor>& param
                 {"adam", [](Params all) -> Optimizer { return Adam(all); }},
                 {"adamw", [](Params all) -> Optimizer { return AdamW(all); }}};
   Optimizer optimizer = find_by_name(kKinds, name, "optimizer").make(params);
-  ParamGroup& group = optimizer.param_groups()[0];
-  group = overridden(group, options);
-  check_settings(group);
+  optimizer.defaults_ = overridden(optimizer.defaults_, options);
+  optimizer.param_groups()[0] = overridden(optimizer.param_groups()[0], options);
+  check_settings(optimizer.defaults_);
   return optimizer;
 }
 

@@ -6,7 +6,12 @@
 #include <backtape/data/safetensors.h>
 
 #include <optional>
+#include <set>
 #include <string_view>
+
+namespace backtape::detail {
+struct Slot;
+}
 
 namespace backtape::nn {
 
@@ -22,11 +27,26 @@ struct ParamGroup {
   bool nesterov = false;
 };
 
-/// What sets a group apart. Anything left out is as in the optimizer's first group.
+/// What sets a group apart. Anything left out is as the optimizer was made with.
 struct GroupOptions {
   std::optional<double> lr{};
   std::optional<double> weight_decay{};
   std::optional<double> momentum{};
+};
+
+/// An optimizer's groups. They stay where they are when it moves, so its schedules can follow them.
+struct ParamGroups {
+  /// What a rate would be without the schedules that hold it at 0.
+  struct Pause {
+    double rate = 0;
+    double schedules = 0;
+  };
+  /// Takes a schedule's old factor out of a group's rate, and puts its new one in.
+  void rescale(std::size_t group, double from, double to);
+
+  std::vector<ParamGroup> list;
+  std::vector<Pause> pauses;
+  int64_t loads = 0;  ///< How often a state was loaded.
 };
 
 /// What all optimizers share. Any of them can be moved into one.
@@ -44,7 +64,7 @@ class Optimizer {
 
   /// Adds parameters with settings of their own.
   void add_param_group(const std::vector<Tensor>& params, GroupOptions options = {});
-  std::span<ParamGroup> param_groups() { return groups_; }
+  std::span<ParamGroup> param_groups() { return groups().list; }
   /// The parameters of all groups.
   const std::vector<Tensor>& parameters() const { return parameters_; }
 
@@ -52,23 +72,34 @@ class Optimizer {
   data::NamedTensors state_dict() const;
   /// Changes nothing if the state does not fit.
   void load_state_dict(const data::NamedTensors& saved);
+  /// Throws as `load_state_dict` would.
+  void require_fit(const data::NamedTensors& saved) const;
 
  protected:
   enum class Rule : std::uint8_t { Sgd, RmsProp, Adam, AdamW };
   Optimizer(Rule rule, const std::vector<Tensor>& params, ParamGroup settings);
 
  private:
+  friend class LambdaLR;
+  friend Optimizer make_optimizer(std::string_view name, const std::vector<Tensor>& params, GroupOptions options);
+
   struct State {
     int64_t steps = 0;
     Tensor first_moment;
     Tensor second_moment;
   };
   void add_group(const std::vector<Tensor>& params, ParamGroup settings);
+  ParamGroups& groups() const;
+  void require_current_parameters() const;
 
   Rule rule_;
-  std::vector<ParamGroup> groups_;
+  ParamGroup defaults_;
+  std::shared_ptr<ParamGroups> groups_ = std::make_shared<ParamGroups>();
   std::vector<Tensor> parameters_;
   std::vector<State> states_;  // one for each parameter
+  std::set<const void*> members_;
+  /// Where modules keep the parameters, with each one's number.
+  std::vector<std::pair<std::weak_ptr<const detail::Slot>, std::size_t>> slots_;
 };
 
 /// PyTorch's settings and defaults for SGD.

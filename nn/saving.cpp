@@ -28,6 +28,11 @@ std::vector<int64_t> numbers(const data::NamedTensors& all, const char* part, bo
   return all.at(part).to_vector<int64_t>();
 }
 
+/// The generator that dropout draws from.
+Generator& generator_of(const Run& run) {
+  return run.loader != nullptr && run.loader->team() != nullptr ? run.loader->team()->generator : default_generator();
+}
+
 void restore(const Run& run, const data::TensorFile& file, const data::Metadata& settings) {
   require(file.metadata.contains(kVersionKey), "it is not a checkpoint; nn::load reads a model's weights");
   require(file.metadata.at(kVersionKey) == kVersion, "it is a checkpoint of version {}, and this backtape reads {}",
@@ -45,17 +50,14 @@ void restore(const Run& run, const data::TensorFile& file, const data::Metadata&
             run.loader->dataset().size(), run.loader->size());
     require(loader[1] >= 0 && loader[2] >= 0 && loader[2] < loader[4], "its loader is damaged");
   }
-  const data::NamedTensors before = run.optimizer.state_dict();
-  run.optimizer.load_state_dict(section(file.tensors, "optimizer."));
-  try {
-    run.model.load_state_dict(section(file.tensors, "model."));
-  } catch (const Error&) {
-    run.optimizer.load_state_dict(before);
-    throw;
-  }
+  const data::NamedTensors optimizer = section(file.tensors, "optimizer.");
+  run.optimizer.require_fit(optimizer);
+  run.model.load_state_dict(section(file.tensors, "model."));
+  run.optimizer.load_state_dict(optimizer);
   if (run.loader != nullptr) run.loader->seek({static_cast<std::uint64_t>(loader[0]), loader[1], loader[2]});
   if (run.schedule != nullptr) run.schedule->seek(schedule[0]);
   default_generator().set_state(static_cast<std::uint64_t>(random[0]));
+  generator_of(run) = default_generator();
 }
 
 }  // namespace
@@ -64,14 +66,13 @@ void save(const Module& model, const data::Path& path, const data::Metadata& met
   data::write_safetensors(path, {model.state_dict(), metadata});
 }
 
-data::Metadata load(Module& model, const data::Path& path, bool strict) {
+Loaded load(Module& model, const data::Path& path, bool strict) {
   const data::TensorFile file = data::read_safetensors(path);
-  data::naming(path, [&] { model.load_state_dict(file.tensors, strict); });
-  return file.metadata;
+  return {file.metadata, data::naming(path, [&] { return model.load_state_dict(file.tensors, strict); })};
 }
 
 void save_checkpoint(const Run& run, const data::Path& path, const data::TensorFile& extra) {
-  data::TensorFile file{{{"generator", tensor(static_cast<int64_t>(default_generator().state()))}}, extra.metadata};
+  data::TensorFile file{{{"generator", tensor(static_cast<int64_t>(generator_of(run).state()))}}, extra.metadata};
   file.metadata[kVersionKey] = kVersion;
   add_section(file.tensors, "model.", run.model.state_dict());
   add_section(file.tensors, "optimizer.", run.optimizer.state_dict());

@@ -11,8 +11,11 @@ namespace backtape::nn {
 /// Writes the model's state under PyTorch's names, replacing the file in one step.
 void save(const Module& model, const data::Path& path, const data::Metadata& metadata = {});
 
-/// Reads the state as `load_state_dict` does, and returns the file's metadata.
-data::Metadata load(Module& model, const data::Path& path, bool strict = true);
+/// A file's metadata, and the names that were skipped.
+struct Loaded : data::Metadata, IncompatibleKeys {};
+
+/// Reads the state as `load_state_dict` does.
+Loaded load(Module& model, const data::Path& path, bool strict = true);
 
 /// Everything that decides how a run goes on, with the calling thread's random state.
 struct Run {

@@ -1,4 +1,5 @@
 #include <backtape/autograd/ops.h>
+#include <backtape/nn/losses.h>
 #include <backtape/nn/train.h>
 
 #include <chrono>
@@ -10,35 +11,52 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-/// Sums over the examples of an epoch.
-struct Tally {
+/// Sums over the examples of an epoch. An example with several labels counts by the share that is not ignored.
+struct Sums {
   double examples = 0;
   double loss = 0;
   double correct = 0;
   double seconds = 0;
+};
 
-  /// Returns the batch's loss.
-  double add(const data::Batch& batch, const StepResult& result, const data::DataLoader& loader) {
+/// The right guesses, and the labels that count, each as a share of all labels.
+std::pair<double, double> shares_correct(const Tensor& scores, const Tensor& target, int64_t ignore_index) {
+  const auto share = [](const Tensor& holds) { return sum(holds).item() / static_cast<double>(holds.numel()); };
+  if (scores.size(1) == 1) return {share((scores > 0) == (target.reshape(scores.shape()) > 0.5)), 1};
+  const Tensor guesses = argmax(scores, 1);
+  const Tensor labels = target.dim() == scores.dim() ? argmax(target, 1) : target;
+  require(labels.shape() == guesses.shape(), "scores of shape {} do not fit targets of {}", scores.shape(),
+          target.shape());
+  const Tensor counted = labels != ignore_index;
+  return {share(guesses == labels && counted), share(counted)};
+}
+
+struct Tally : Sums {
+  double weight = 0;  // of the loss: the examples, by their class weights
+
+  /// Runs the step, and returns its result and the batch's loss. That is missing if no label counts.
+  std::pair<StepResult, std::optional<double>> add(const StepFunction& step, const data::Batch& batch,
+                                                   const data::DataLoader& loader) {
+    last_label_count() = {};
+    const StepResult result = step(batch);
     require(result.loss.numel() == 1, "the step function's loss has the shape {}; take its mean", result.loss.shape());
+    const auto [ignore_index, mean_weight] = last_label_count();
     const double count = loader.share() > 0 ? static_cast<double>(batch.x.size(0)) : 0;
-    double sums[] = {count, count * result.loss.item(),
-                     result.scores.defined() ? count * share_correct(result.scores, batch.y) : NAN};
-    if (loader.team() != nullptr) loader.team()->sum(from_blob(std::span(sums), {3}));
+    const auto [right, counted] = result.scores.defined() ? shares_correct(result.scores, batch.y, ignore_index)
+                                                          : std::pair<double, double>(NAN, 1);
+    double sums[] = {count * counted, count * right, count * mean_weight, 0};
+    if (sums[2] != 0) sums[3] = sums[2] * result.loss.item();
+    if (loader.team() != nullptr) loader.team()->sum(from_blob(std::span(sums), {4}));
     examples += sums[0];
-    loss += sums[1];
-    correct += sums[2];
-    return sums[1] / sums[0];
+    correct += sums[1];
+    weight += sums[2];
+    loss += sums[3];
+    return {result, sums[2] != 0 ? std::optional(sums[3] / sums[2]) : std::nullopt};
   }
-  Metrics means() const { return {loss / examples, std::round(correct * 1e6) / 1e6 / examples}; }
 
-  static double share_correct(const Tensor& scores, const Tensor& target) {
-    if (scores.size(1) == 1)
-      return sum((scores > 0) == (target.reshape(scores.shape()) > 0.5)).item() / static_cast<double>(scores.numel());
-    const Tensor guesses = argmax(scores, 1);
-    const Tensor labels = target.dim() == scores.dim() ? argmax(target, 1) : target;
-    require(labels.shape() == guesses.shape(), "scores of shape {} do not fit targets of {}", scores.shape(),
-            target.shape());
-    return sum(guesses == labels).item() / static_cast<double>(labels.numel());
+  Metrics means() const {
+    const auto whole = [](double sum) { return std::round(sum * 1e6) / 1e6; };
+    return {loss / weight, whole(correct) / whole(examples)};
   }
 };
 
@@ -92,10 +110,9 @@ class Trainer {
     int64_t done = run_.loader->position().batch;
     while (done < batches && !history_.interrupted) {
       run_.optimizer.zero_grad();
-      const data::Batch batch = run_.loader->next();
-      const StepResult result = step_(batch);
-      const double loss = tally_.add(batch, result, *run_.loader);
-      require(std::isfinite(loss),
+      const auto [result, counted_loss] = tally_.add(step_, run_.loader->next(), *run_.loader);
+      const double loss = counted_loss.value_or(NAN);
+      require(std::isfinite(loss) || !counted_loss,
               "training stopped: the loss is {} in batch {} of epoch {}; try a lower learning rate", loss, done + 1,
               epoch + 1);
       result.loss.backward();
@@ -145,7 +162,9 @@ class Trainer {
   }
 
   void write_checkpoint() const {
-    data::TensorFile extra{{{"history", as_rows(history_.epochs)}, {"tally", as_rows(std::vector{tally_})}},
+    data::TensorFile extra{{{"history", as_rows(history_.epochs)},
+                            {"tally", as_rows(std::vector<Sums>{tally_})},
+                            {"tally_weight", tensor(tally_.weight, kFloat64)}},
                            options_.settings};
     for (const auto& [name, tensor] : best_) extra.tensors[kBest + name] = tensor;
     save_checkpoint(run_, options_.checkpoint, extra);
@@ -154,7 +173,8 @@ class Trainer {
   void resume() {
     const data::TensorFile extra = load_checkpoint(run_, options_.checkpoint, options_.settings);
     for (const Epoch& epoch : as_records<Epoch>(extra.tensors, "history")) add_epoch(epoch);
-    for (const Tally& tally : as_records<Tally>(extra.tensors, "tally")) tally_ = tally;
+    for (const Sums& sums : as_records<Sums>(extra.tensors, "tally")) tally_ = {sums, sums.examples};
+    if (extra.tensors.contains("tally_weight")) tally_.weight = extra.tensors.at("tally_weight").item();
     for (const auto& [name, tensor] : extra.tensors) {
       if (name.starts_with(kBest)) best_[name.substr(std::strlen(kBest))] = tensor;
     }
@@ -184,7 +204,7 @@ History train(Module& model, Optimizer& optimizer, data::DataLoader& loader, con
 Metrics evaluate(Module& model, data::DataLoader& loader, const StepFunction& step) {
   const EvalGuard guard(model);
   Tally tally;
-  for (const data::Batch& batch : loader) tally.add(batch, step(batch), loader);
+  for (const data::Batch& batch : loader) tally.add(step, batch, loader);
   return tally.means();
 }
 

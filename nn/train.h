@@ -20,7 +20,7 @@ struct StepResult {
 /// Runs the model on a batch.
 using StepFunction = std::function<StepResult(const data::Batch& batch)>;
 
-/// Means over examples. What was not measured is NaN.
+/// Means over examples, without those whose labels the loss ignores. What was not measured is NaN.
 struct Metrics {
   double loss = std::numeric_limits<double>::quiet_NaN();
   double accuracy = std::numeric_limits<double>::quiet_NaN();

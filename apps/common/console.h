@@ -25,7 +25,7 @@ class Console {
 
   template <class... Args>
   void say(fmt::format_string<const Args&...> format, const Args&... arguments) {
-    print_line(fmt::vformat(format, fmt::make_format_args(arguments...)));
+    print_line(fmt::format(format, arguments...));
   }
   void print_result(const Json& result) const;
 

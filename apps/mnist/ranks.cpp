@@ -10,7 +10,11 @@ namespace backtape::mnist {
 
 #ifdef BACKTAPE_WITH_MPI
 
-Ranks::Ranks() : world_(std::make_shared<distributed::World>()), rank_(world_->rank()), size_(world_->size()) {}
+Ranks::Ranks()
+    : world_(std::make_shared<distributed::World>()),
+      rank_(world_->rank()),
+      size_(world_->size()),
+      idle_cores_(world_->idle_cores()) {}
 
 void Ranks::meet() const { world_->sum(zeros({1})); }
 
@@ -20,7 +24,9 @@ std::shared_ptr<void> Ranks::share_out(nn::Module& model, data::DataLoader& load
 
 #else
 
-Ranks::Ranks() { require(!platform::is_mpi_rank(), "this build has no MPI; install libopenmpi-dev, and build again"); }
+Ranks::Ranks() {
+  require(platform::launched_processes() <= 1, "this build has no MPI; install libopenmpi-dev, and build again");
+}
 void Ranks::meet() const {}
 std::shared_ptr<void> Ranks::share_out(nn::Module& /*model*/, data::DataLoader& /*loader*/) const { return nullptr; }
 

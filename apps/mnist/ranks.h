@@ -17,6 +17,7 @@ class Ranks {
 
   int rank() const { return rank_; }
   int size() const { return size_; }
+  int idle_cores() const { return idle_cores_; }
   /// Returns once every rank has called it.
   void meet() const;
   /// All ranks train the model together while the result lives.
@@ -26,6 +27,7 @@ class Ranks {
   std::shared_ptr<distributed::World> world_;
   int rank_ = 0;
   int size_ = 1;
+  int idle_cores_ = 0;
 };
 
 }  // namespace backtape::mnist

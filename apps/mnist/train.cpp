@@ -105,6 +105,10 @@ int train(const Arguments& arguments, const RecipeFlags& flags, app::Console& co
               splits.train.inputs.shape().without(0), classifier.blueprint.classes.size(), get_num_threads(),
               get_num_threads() == 1 ? "" : "s",
               ranks.size() == 1 ? "" : fmt::format(" on each of {} ranks", ranks.size()));
+  if (ranks.idle_cores() > 0) {
+    console.say("The ranks are bound so that {} of this machine's cores stay idle; --bind-to none uses them",
+                ranks.idle_cores());
+  }
 
   const nn::History history = fit(classifier, recipe, splits, folder, ranks, arguments.log_every, console);
   if (ranks.rank() != 0) return 0;

@@ -12,6 +12,12 @@ inline constexpr double kInverseSqrtTwoPi = M_2_SQRTPI * M_SQRT1_2 / 2;
 inline constexpr double kGeluScale = 2 * kInverseSqrtTwoPi;
 inline constexpr double kGeluCubic = 0.044715;
 
+/// 0, as a function of g, so that it can be differentiated again.
+template <class V>
+[[gnu::always_inline]] inline V zero_slope(const V& g) {
+  return where(g < -INFINITY, g, 0);
+}
+
 template <class V>
 [[gnu::always_inline]] inline V normal_cdf(const V& x) {
   return 0.5 + 0.5 * erf(x * M_SQRT1_2);
@@ -34,7 +40,9 @@ template <class V>
 
 template <class V>
 [[gnu::always_inline]] inline V gelu_tanh_slope(const V& x, const V& gate) {
-  return 0.5 * (1 + gate + x * (1 - gate * gate) * (kGeluScale + 3 * kGeluScale * kGeluCubic * x * x));
+  // The factor that is 0 for a large x comes first, before a power of x can overflow.
+  const V damped = x * (1 - gate * gate);
+  return 0.5 * (1 + gate + kGeluScale * damped + 3 * kGeluScale * kGeluCubic * damped * x * x);
 }
 
 }  // namespace backtape::formula

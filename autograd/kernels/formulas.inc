@@ -2,7 +2,7 @@
 //
 //   domain    Real: integers become float32. Exact: integers stay integers.
 //             Tunable: as Real, and the function takes one more number, `p`.
-//   kept      What backward needs: the input `x` or the result `y`.
+//   kept      What backward needs: the input `x`, the result `y`, or nothing: `_`.
 //   value     The result, from x.
 //   gradient  The input's gradient, from the result's gradient `g` and the kept value.
 //
@@ -11,9 +11,9 @@
 
 // clang-format off
 BACKTAPE_UNARY(abs,        Exact,   x, abs(x),                               g * sign(x))
-BACKTAPE_UNARY(sign,       Exact,   y, sign(x),                              where(y == y, 0, g * y))
-BACKTAPE_UNARY(floor,      Exact,   y, floor(x),                             where(y == y, 0, g * y))
-BACKTAPE_UNARY(ceil,       Exact,   y, -floor(-x),                           where(y == y, 0, g * y))
+BACKTAPE_UNARY(sign,       Exact,   _, sign(x),                              zero_slope(g))
+BACKTAPE_UNARY(floor,      Exact,   _, floor(x),                             zero_slope(g))
+BACKTAPE_UNARY(ceil,       Exact,   _, -floor(-x),                           zero_slope(g))
 BACKTAPE_UNARY(relu,       Exact,   y, where(x < 0, 0, x),                   where(y <= 0, 0, g))
 BACKTAPE_UNARY(exp,        Real,    y, exp(x),                               g * y)
 BACKTAPE_UNARY(expm1,      Real,    x, expm1(x),                             g * exp(x))

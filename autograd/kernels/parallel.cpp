@@ -12,6 +12,7 @@
 #include <cstdlib>
 #include <deque>
 #include <exception>
+#include <memory>
 #include <mutex>
 #include <string_view>
 #include <thread>
@@ -36,6 +37,8 @@ int default_thread_count() {
 }
 
 std::atomic<int> chosen_thread_count = 0;
+std::atomic<int> thread_count_by_default = 0;
+constinit thread_local int64_t offered = 0;
 
 /// Spins until `ready()`, or returns false after `patience`. It soon starts to yield, so that a
 /// thread with real work, of this process or another, gets the core.
@@ -57,6 +60,7 @@ struct Share {
   const void* closure = nullptr;
   int64_t begin = 0;
   int64_t end = 0;
+  std::uint64_t float_mode = 0;  // the caller's
 
   std::exception_ptr run() const noexcept {
     try {
@@ -109,9 +113,8 @@ class alignas(128) Worker {
   }
 
   [[noreturn]] void serve() {
-    {
-      const kernels::Scratch allocate_now(0);
-    }
+    kernels::Scratch::prepare();
+    std::uint64_t float_mode = platform::float_mode();
     state_.store(State::Idle);
     while (true) {
       if (!spin_until([this] { return posted(); }, std::chrono::microseconds(500))) {
@@ -124,6 +127,7 @@ class alignas(128) Worker {
       if (!claim(State::Running)) continue;
       // The closure points into the caller's frame, and each line of that is far away. Fetch them at once.
       for (int64_t at = -256; at < 512; at += 64) __builtin_prefetch(static_cast<const char*>(share_.closure) + at);
+      if (share_.float_mode != float_mode) platform::set_float_mode(float_mode = share_.float_mode);
       error_ = share_.run();
       state_.store(State::Idle, std::memory_order_release);
     }
@@ -153,6 +157,20 @@ struct Team {
   }
 };
 
+std::atomic<Team*> the_team = nullptr;  // never destroyed: its threads end with the process
+
+Team& team_of_this_process() {
+  Team* team = the_team.load(std::memory_order_acquire);
+  if (team != nullptr) return *team;
+  auto fresh = std::make_unique<Team>();
+  return the_team.compare_exchange_strong(team, fresh.get()) ? *fresh.release() : *team;
+}
+
+// A child has none of the workers, and starts its own.
+[[gnu::constructor]] void leave_the_team_at_fork() {
+  platform::around_fork(nullptr, nullptr, [] { the_team = nullptr; });
+}
+
 }  // namespace
 
 void set_num_threads(int count) {
@@ -162,17 +180,19 @@ void set_num_threads(int count) {
 
 int get_num_threads() {
   if (const int chosen = chosen_thread_count.load(std::memory_order_relaxed)) return chosen;
-  static const int by_default = default_thread_count();
-  return by_default;
+  if (thread_count_by_default.load(std::memory_order_relaxed) == 0) thread_count_by_default = default_thread_count();
+  return thread_count_by_default.load(std::memory_order_relaxed);
 }
 
 void kernels::share_cores_among(int processes) {
-  if (chosen_thread_count == 0 && std::getenv("BACKTAPE_NUM_THREADS") == nullptr)
-    set_num_threads(std::max(1, get_num_threads() / processes));
+  const bool is_set = std::getenv("BACKTAPE_NUM_THREADS") != nullptr;
+  thread_count_by_default = std::max(1, default_thread_count() / (is_set ? 1 : processes));
 }
 
+int64_t kernels::shares_offered() { return offered; }
+
 void kernels::run_in_shares(int64_t count, int64_t most_shares, RangeFunction function, const void* closure) {
-  static auto* const team = new Team;  // never destroyed: its threads end with the process
+  Team* const team = &team_of_this_process();
   int64_t shares = std::min({count, most_shares, int64_t{get_num_threads()}});
   // A nested call, or one from a second thread, runs alone rather than wait for the team.
   if (shares == 1 || team->busy.test(std::memory_order_relaxed) || team->busy.test_and_set(std::memory_order_acquire)) {
@@ -180,7 +200,11 @@ void kernels::run_in_shares(int64_t count, int64_t most_shares, RangeFunction fu
   }
   const bool is_shared = team->thrift.shares(reinterpret_cast<const void*>(function), most_shares * kCyclesPerShare);
   shares = is_shared ? team->grow_to(shares - 1) + 1 : 1;
-  const auto share = [&](int64_t i) { return Share{function, closure, count * i / shares, count * (i + 1) / shares}; };
+  offered += shares - 1;
+  const std::uint64_t mode = platform::float_mode();
+  const auto share = [&](int64_t i) {
+    return Share{function, closure, count * i / shares, count * (i + 1) / shares, mode};
+  };
   for (int64_t i = 1; i < shares; ++i) team->workers[i - 1].post(share(i));
   std::exception_ptr first_error = share(0).run();
   for (int64_t i = 1; i < shares; ++i) {

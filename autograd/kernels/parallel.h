@@ -12,8 +12,11 @@ int get_num_threads();
 
 namespace kernels {
 
-/// Lowers the default thread count, for one of several processes on the same cores.
+/// Sets the default thread count, for one of several processes on the same cores.
 void share_cores_among(int processes);
+
+/// How many shares of ops this thread has offered to workers.
+std::int64_t shares_offered();
 
 /// Work, in rough processor cycles, below which a share is not worth handing to another core.
 inline constexpr std::int64_t kCyclesPerShare = 6000;

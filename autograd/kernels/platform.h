@@ -3,6 +3,7 @@
 // The only calls that depend on the operating system or the processor.
 
 #include <cstddef>
+#include <cstdint>
 
 namespace backtape::platform {
 
@@ -12,8 +13,32 @@ int usable_cores();
 /// The lowest core that this process may use. Processes that are bound alike have the same.
 int first_core();
 
-/// Whether mpirun or its like started this process.
+/// Cores that the process which started this one may use.
+int parents_cores();
+/// Lets this thread, and those that it starts, use them.
+void take_parents_cores();
+
+/// Whether an MPI launcher started this process.
 bool is_mpi_rank();
+/// How many processes mpirun, srun or their like say that they started, at the least; 0 if none says.
+int launched_processes();
+
+/// Calls `cleanup` when this thread ends, after its thread-local objects are gone; never for the main thread, on which
+/// static objects and exit handlers may still run ops. There is one cleanup for all threads.
+void at_thread_exit(void (*cleanup)());
+
+/// Runs `before` in the forking thread, then one of the others in each process.
+void around_fork(void (*before)(), void (*in_parent)(), void (*in_child)());
+
+/// Whether the address lies on the calling thread's stack.
+bool is_on_stack(const void* address);
+
+/// Hands the C library's free memory back to the system.
+void trim_heap();
+
+/// How this thread rounds, and whether it flushes subnormal numbers to zero.
+std::uint64_t float_mode();
+void set_float_mode(std::uint64_t mode);
 
 /// Asks for huge pages behind a large block, which makes it faster to fill and to read at random.
 void prefer_huge_pages(void* block, std::size_t bytes);

@@ -7,6 +7,7 @@
 #include <bit>
 #include <cstdlib>
 #include <mutex>
+#include <utility>
 
 namespace backtape {
 namespace pool {
@@ -34,11 +35,11 @@ static_assert(size_of(class_of(513)) == 640 && size_of(class_of(1024)) == 1024 &
 
 constexpr size_t kClasses = class_of(kLargestBlock) + 1;
 
+/// Null if the system has no room.
 void* allocate_from_system(size_t size) {
   const bool huge = size >= 2 * kHugePage;
   void* block = nullptr;
-  require(posix_memalign(&block, huge ? kHugePage : kAlignment, size) == 0, "out of memory: cannot allocate {} bytes",
-          size);
+  if (posix_memalign(&block, huge ? kHugePage : kAlignment, size) != 0) return nullptr;
   if (huge) platform::prefer_huge_pages(block, size);
   return block;
 }
@@ -57,6 +58,7 @@ class SharedPool {
       const size_t peak = std::max(peak_, in_use_ + size);
       shrink_to(peak + peak / 2 + kIdleAllowance - in_use_ - size);
       block = allocate_from_system(size);
+      if (block == nullptr) return nullptr;
     }
     last_use_[size_class] = ++clock_;
     in_use_ += size;
@@ -82,6 +84,8 @@ class SharedPool {
     const std::lock_guard lock(mutex_);
     return idle_;
   }
+
+  std::mutex& mutex() { return mutex_; }
 
  private:
   /// Frees the classes that were asked for longest ago.
@@ -118,26 +122,36 @@ void drain_thread_cache() {
   }
 }
 
-/// Lets the thread keep blocks for as long as it lives.
-struct CacheOpener {
-  CacheOpener() {
-    for (size_t c = 0; c < ThreadCache::kClasses; ++c) cache.limits[c] = kThreadBytesPerClass / size_of(c);
-  }
-  ~CacheOpener() {
-    std::ranges::fill(cache.limits, 0);
-    drain_thread_cache();
-  }
-};
+void close_thread_cache() {
+  std::ranges::fill(cache.limits, 0);
+  drain_thread_cache();
+  std::free(std::exchange(cache.scratch, nullptr));
+}
+
+// A child has none of the other threads, so none of them may hold the lock as it is made.
+[[gnu::constructor]] void guard_against_fork() {
+  const auto unlock = [] { shared().mutex().unlock(); };
+  platform::around_fork([] { shared().mutex().lock(); }, unlock, unlock);
+}
 
 }  // namespace
 
 constinit thread_local ThreadCache cache;
 
+void open_thread_cache() noexcept {
+  if (cache.limits[0] != 0) return;
+  platform::at_thread_exit(close_thread_cache);
+  for (size_t c = 0; kRecycle && c < ThreadCache::kClasses; ++c) cache.limits[c] = kThreadBytesPerClass / size_of(c);
+}
+
 void* allocate_shared(size_t bytes) {
-  require(bytes <= kLargestBlock, "out of memory: cannot allocate {} bytes", bytes);
-  if (!kRecycle) return allocate_from_system(std::max<size_t>(bytes, 1));
-  static thread_local const CacheOpener opener;
-  return shared().take(class_of(bytes));
+  open_thread_cache();
+  for (int attempt = 0; attempt < 2 && bytes <= kLargestBlock; ++attempt) {
+    if (attempt > 0) empty_cache();
+    void* const block = kRecycle ? shared().take(class_of(bytes)) : allocate_from_system(std::max<size_t>(bytes, 1));
+    if (block != nullptr) return block;
+  }
+  fail("out of memory: cannot allocate {} bytes", bytes);
 }
 
 void release_shared(void* block, size_t bytes) noexcept {
@@ -149,6 +163,7 @@ void release_shared(void* block, size_t bytes) noexcept {
 void empty_cache() {
   pool::drain_thread_cache();
   pool::shared().clear();
+  platform::trim_heap();
 }
 
 std::int64_t memory_allocated() { return pool::cache.allocated; }

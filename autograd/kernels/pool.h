@@ -53,8 +53,13 @@ struct ThreadCache {
   FreeList lists[kClasses];
   std::size_t limits[kClasses] = {};  // zero before the thread's first use and after its end
   std::int64_t allocated = 0;
+  std::byte* scratch = nullptr;  // the stack of kernels::Scratch
+  std::size_t scratch_used = 0;
 };
 extern constinit thread_local ThreadCache cache;
+
+/// Lets this thread keep blocks, and its scratch stack, for as long as it lives.
+void open_thread_cache() noexcept;
 
 void* allocate_shared(std::size_t bytes);
 void release_shared(void* block, std::size_t bytes) noexcept;

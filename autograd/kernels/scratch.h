@@ -8,6 +8,9 @@ namespace backtape::kernels {
 /// Working memory for one scope, from a stack that each thread keeps warm in its own cache.
 class Scratch {
  public:
+  /// Gives a thread that has no stack one, if there is memory for it. Without, it uses the pool.
+  static void prepare() noexcept;
+
   explicit Scratch(std::int64_t bytes);
   Scratch(const Scratch&) = delete;
   Scratch& operator=(const Scratch&) = delete;

@@ -1,5 +1,6 @@
 #include <backtape/autograd/error.h>
 #include <backtape/autograd/kernels/features.h>
+#include <backtape/autograd/kernels/platform.h>
 #include <backtape/autograd/kernels/table.h>
 
 namespace backtape::kernels {
@@ -21,6 +22,17 @@ const char* missing_feature([[maybe_unused]] const bool* used) {
   if (*used++ && !__builtin_cpu_supports(name)) return name;
   BACKTAPE_FEATURES(BACKTAPE_CHECK)
   return nullptr;
+}
+
+// A child would wait for ever if another thread was choosing the table as it was made.
+[[gnu::constructor]] void choose_before_fork() {
+  const auto choose = [] {
+    try {
+      table();
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the first op reports it
+    }
+  };
+  platform::around_fork(choose, nullptr, nullptr);
 }
 
 }  // namespace

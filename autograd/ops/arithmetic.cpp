@@ -44,27 +44,29 @@ Tensor extremum(const char* name, Binary op, const Operand& first, const Operand
       return where(loses, 0, where(*own == *other, grad / 2, grad));
     });
   };
-  return record(name, pair.compute(op), share_of(pair.a(), pair.b()), share_of(pair.b(), pair.a()));
+  return detail::record_builtin(name, pair.compute(op), share_of(pair.a(), pair.b()), share_of(pair.b(), pair.a()));
 }
 
-Tensor between(const Tensor& x, const Operand& low, const Operand& high) {
-  const DType type = std::max(detail::result_type(x, low), detail::result_type(x, high));
-  return detail::map(type, {kernels::of(type).clamp}, x.to(type), *detail::Promoted(low, type),
-                     *detail::Promoted(high, type));
+Tensor clamped(const Tensor& x, std::optional<Scalar> low, std::optional<Scalar> high) {
+  const NoGradGuard no_grad;
+  if (!low || !high) return low ? maximum(x, *low) : minimum(x, high.value_or(0));
+  const DType type = std::max(detail::result_type(x, *low), detail::result_type(x, *high));
+  return detail::map(type, {kernels::of(type).clamp}, x.to(type), *detail::Promoted(*low, type),
+                     *detail::Promoted(*high, type));
 }
 
 }  // namespace
 
 Tensor add(const Operand& a, const Operand& b) {
   const Pair pair("add", a, b);
-  return record("add", pair.compute(Binary::Add), wrt(pair.a(), unchanged), wrt(pair.b(), unchanged));
+  return detail::record_builtin("add", pair.compute(Binary::Add), wrt(pair.a(), unchanged), wrt(pair.b(), unchanged));
 }
 
 Tensor sub(const Operand& a, const Operand& b) {
   const Pair pair("sub", a, b);
   require(pair.a().dtype() != kBool, "cannot subtract bool tensors; use logical_xor or logical_not");
-  return record("sub", pair.compute(Binary::Sub), wrt(pair.a(), unchanged),
-                wrt(pair.b(), [](const Tensor& grad) { return -grad; }));
+  return detail::record_builtin("sub", pair.compute(Binary::Sub), wrt(pair.a(), unchanged),
+                                wrt(pair.b(), [](const Tensor& grad) { return -grad; }));
 }
 
 Tensor mul(const Operand& a, const Operand& b) {
@@ -75,16 +77,17 @@ Tensor mul(const Operand& a, const Operand& b) {
       return detail::map(grad.dtype(), {kernels::of(grad.dtype()).binary[Binary::Mul]}, grad, *other);
     });
   };
-  return record("mul", pair.compute(Binary::Mul), times(pair.a(), pair.b()), times(pair.b(), pair.a()));
+  return detail::record_builtin("mul", pair.compute(Binary::Mul), times(pair.a(), pair.b()), times(pair.b(), pair.a()));
 }
 
 Tensor div(const Operand& a, const Operand& b) {
   const Pair pair("div", a, b, true);
-  return record("div", pair.compute(Binary::Div, 4),
-                wrt(pair.a(), [b = save_for(pair.a(), pair.b())](const Tensor& grad) { return grad / *b; }),
-                wrt(pair.b(), [a = save_for(pair.b(), pair.a()), b = save_for(pair.b(), pair.b())](const Tensor& grad) {
-                  return grad * (*a / *b / -*b);
-                }));
+  return detail::record_builtin(
+      "div", pair.compute(Binary::Div, 4),
+      wrt(pair.a(), [b = save_for(pair.a(), pair.b())](const Tensor& grad) { return grad / *b; }),
+      wrt(pair.b(), [a = save_for(pair.b(), pair.a()), b = save_for(pair.b(), pair.b())](const Tensor& grad) {
+        return grad * (*a / *b / -*b);
+      }));
 }
 
 Tensor pow(const Operand& base, const Operand& exponent) {
@@ -97,41 +100,44 @@ Tensor pow(const Operand& base, const Operand& exponent) {
     if (power == 2) return square(x);
     if (power == 3) return square(x) * x;
     if (power == 4) return square(square(x));
-    if (power == 0.5) return sqrt(x);
-    if (power == -0.5) return rsqrt(x);
+    if (std::abs(power) == 0.5) {
+      // The roots keep their results for backward, and a power's may be changed in place.
+      const Tensor root = power > 0 ? sqrt(x) : rsqrt(x);
+      return root.requires_grad() ? root.clone() : root;
+    }
     if (power == -1) return 1 / x;
   }
   if (base.tensor == nullptr && base.number.real() > 0) {
     Tensor result = pair.compute(Binary::Pow, 100);
     Saved y = save_for(pair.b(), result);
-    return record("pow", std::move(result),
-                  wrt(pair.b(), [y = std::move(y), slope = std::log(base.number.real())](const Tensor& grad) {
-                    return grad * *y * slope;
-                  }));
+    return detail::record_builtin("pow", std::move(result),
+                                  wrt(pair.b(), [y = std::move(y), slope = std::log(base.number.real())](
+                                                    const Tensor& grad) { return grad * *y * slope; }));
   }
   // The limits at a base of 0 are taken before anything is computed, so that higher derivatives are finite
   // too.
-  return record("pow", pair.compute(Binary::Pow, 100),
-                wrt(x, [x = save(x), y = save(pair.b())](
-                           const Tensor& grad) { return grad * *y * pow(where(*y == 0 && *x == 0, 1, *x), *y - 1); }),
-                wrt(pair.b(), [x = save(x), y = save(pair.b())](const Tensor& grad) {
-                  const Tensor safe = where(*x == 0 && *y >= 0, 1, *x);
-                  return grad * pow(safe, *y) * log(safe);
-                }));
+  return detail::record_builtin(
+      "pow", pair.compute(Binary::Pow, 100),
+      wrt(x, [x = save(x), y = save(pair.b())](
+                 const Tensor& grad) { return grad * *y * pow(where(*y == 0 && *x == 0, 1, *x), *y - 1); }),
+      wrt(pair.b(), [x = save(x), y = save(pair.b())](const Tensor& grad) {
+        const Tensor safe = where(*x == 0 && *y >= 0, 1, *x);
+        return grad * pow(safe, *y) * log(safe);
+      }));
 }
 
 Tensor neg(const Input& x) {
   const OpScope scope("neg", x.where);
   require(x.dtype() != kBool, "cannot negate a bool tensor; use logical_not");
   if (!is_floating(x.dtype())) return 0 - x;
-  return record("neg", detail::map(x.dtype(), {kernels::of(x.dtype()).scale_to[x.dtype()], -1}, x),
-                wrt(x, [](const Tensor& grad) { return -grad; }));
+  return detail::record_builtin("neg", detail::map(x.dtype(), {kernels::of(x.dtype()).scale_to[x.dtype()], -1}, x),
+                                wrt(x, [](const Tensor& grad) { return -grad; }));
 }
 
 Tensor square(const Input& x) {
   const Pair pair("square", x, x);
-  return record("square", pair.compute(Binary::Mul),
-                wrt(x, [x = save_for(x, x)](const Tensor& grad) { return 2 * grad * *x; }));
+  return detail::record_builtin("square", pair.compute(Binary::Mul),
+                                wrt(x, [x = save_for(x, x)](const Tensor& grad) { return 2 * grad * *x; }));
 }
 
 Tensor minimum(const Operand& a, const Operand& b) { return extremum("minimum", Binary::Minimum, a, b); }
@@ -141,17 +147,10 @@ Tensor clamp(const Input& x, std::optional<Scalar> low, std::optional<Scalar> hi
   const OpScope scope("clamp", x.where);
   require(low || high, "needs at least one bound");
   require(!low || !high || low->real() <= high->real(), "the lower bound is above the upper, or one is NaN");
-  const Tensor values = x.detach();
-  Tensor result;
-  if (low) {
-    result = high ? between(values, *low, *high) : maximum(values, *low);
-  } else if (high) {
-    result = minimum(values, *high);
-  }
-  Saved y = save_for(x, result);
-  return record("clamp", std::move(result), wrt(x, [x = save_for(x, x), y = std::move(y)](const Tensor& grad) {
-                  return where(*x == *y, grad, 0);
-                }));
+  return detail::record_builtin("clamp", clamped(x, low, high),
+                                wrt(x, [x = save_for(x, x), low, high](const Tensor& grad) {
+                                  return where(*x == clamped(*x, low, high), grad, 0);
+                                }));
 }
 
 }  // namespace backtape

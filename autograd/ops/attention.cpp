@@ -197,7 +197,8 @@ Tensor fused_attention(Attention all) {
     for_each_head(again, [&, &upstream = step.grad()](auto& head, int64_t i) { head.backward(i, upstream, out); });
     for (size_t i = 0; i < out.size(); ++i) step.give(i, std::move(out[i]));
   };
-  return record("scaled_dot_product_attention", std::move(result), {&all.query, &all.key, &all.value}, rule);
+  return detail::record_builtin("scaled_dot_product_attention", std::move(result), {&all.query, &all.key, &all.value},
+                                rule);
 }
 
 }  // namespace
@@ -222,8 +223,9 @@ Tensor scaled_dot_product_attention(const Input& query, const Tensor& key, const
   if (const Tensor& mask = options.attn_mask; mask.defined()) {
     require(mask.dtype() == kBool || is_floating(mask.dtype()), "the {} mask must be bool or float, not {}",
             mask.shape(), mask.dtype());
-    all.bias = for_heads((mask.dtype() == kBool ? where(mask, 0.0, -INFINITY) : mask).to(query.dtype()), all.queries(),
-                         all.keys());
+    const Tensor distinct = mask.requires_grad() ? mask : detail::compact(mask);
+    const Tensor bias = (mask.dtype() == kBool ? where(distinct, 0.0, -INFINITY) : distinct).to(query.dtype());
+    all.bias = for_heads(bias.shape() == mask.shape() ? bias : bias.expand(mask.shape()), all.queries(), all.keys());
   }
   const bool is_empty = all.query.numel() == 0 || all.value.numel() == 0;
   const bool learns_bias = is_grad_enabled() && detail::needs_gradient(all.bias);

@@ -26,26 +26,28 @@ class Convolution {
         padded_{input[0], input[1], input[2] + 2 * options.padding.down, input[3] + 2 * options.padding.across} {}
 
   Tensor result(const Tensor& x, const Tensor& weight, const Tensor& bias) const {
-    return record("conv", compute_result(x, weight, bias),
-                  wrt(x, [*this, weight = save(weight)](const Tensor& grad) { return input_gradient(grad, *weight); }),
-                  wrt(weight, [*this, x = save(x)](const Tensor& grad) { return weight_gradient(*x, grad); }),
-                  wrt(bias, [](const Tensor& grad) { return sum(grad, {0, 2, 3}); }));
+    return detail::record_builtin(
+        "conv", compute_result(x, weight, bias),
+        wrt(x, [*this, weight = save(weight)](const Tensor& grad) { return input_gradient(grad, *weight); }),
+        wrt(weight, [*this, x = save(x)](const Tensor& grad) { return weight_gradient(*x, grad); }),
+        wrt(bias, [](const Tensor& grad) { return sum(grad, {0, 2, 3}); }));
   }
 
  private:
   using Offsets = pool::Vector<int64_t>;
 
   Tensor input_gradient(const Tensor& grad, const Tensor& weight) const {
-    return record(
+    return detail::record_builtin(
         "conv_input_gradient", compute_input_gradient(grad, weight),
         wrt(grad, [*this, weight = save(weight)](const Tensor& above) { return result(above, *weight, {}); }),
         wrt(weight, [*this, grad = save(grad)](const Tensor& above) { return weight_gradient(above, *grad); }));
   }
 
   Tensor weight_gradient(const Tensor& x, const Tensor& grad) const {
-    return record("conv_weight_gradient", compute_weight_gradient(x, grad),
-                  wrt(x, [*this, grad = save(grad)](const Tensor& above) { return input_gradient(*grad, above); }),
-                  wrt(grad, [*this, x = save(x)](const Tensor& above) { return result(*x, above, {}); }));
+    return detail::record_builtin(
+        "conv_weight_gradient", compute_weight_gradient(x, grad),
+        wrt(x, [*this, grad = save(grad)](const Tensor& above) { return input_gradient(*grad, above); }),
+        wrt(grad, [*this, x = save(x)](const Tensor& above) { return result(*x, above, {}); }));
   }
 
   Tensor compute_result(const Tensor& x, const Tensor& weight, const Tensor& bias) const {

@@ -91,7 +91,12 @@ Tensor arange(Scalar stop, std::optional<DType> type) { return arange(0, stop, 1
 
 Tensor linspace(double first, double last, int64_t count, DType type) {
   const auto intervals = static_cast<double>(std::max<int64_t>(count - 1, 1));
-  return generated(count, type, [&](int64_t i) { return std::lerp(first, last, static_cast<double>(i) / intervals); });
+  return generated(count, type, [&](int64_t i) {
+    // Dividing last keeps a whole number whole, where a hair less would be cut down.
+    if (!is_floating(type) && (i == 0 || i < count - 1))
+      return first + (last - first) * static_cast<double>(i) / intervals;
+    return std::lerp(first, last, static_cast<double>(i) / intervals);
+  });
 }
 
 Tensor eye(int64_t size, DType type) {

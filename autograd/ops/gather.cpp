@@ -1,5 +1,7 @@
 #include <backtape/autograd/ops.h>
 #include <backtape/autograd/ops/raw.h>
+#include <backtape/autograd/region.h>
+#include <backtape/autograd/shard.h>
 
 #include <algorithm>
 #include <cstring>
@@ -32,6 +34,21 @@ Tensor select_slices(const Tensor& x, int64_t axis, const Tensor& indices) {
     });
   });
   return result;
+}
+
+/// Whether to read so few elements where they lie, rather than put all of x in order.
+bool are_few(int64_t count, const Tensor& x) { return 4 * count < x.numel(); }
+
+/// The elements of x, in any layout, at `indices` along an axis. Those broadcast to the result's shape.
+Tensor elements_at(const Tensor& x, int64_t axis, const Tensor& indices, const Shape& shape) {
+  Tensor offsets = indices * x.strides()[axis];
+  for (int64_t other = 0; other < x.dim(); ++other) {
+    if (other == axis) continue;
+    offsets = offsets +
+              (arange(shape[other]) * x.strides()[other]).reshape(Shape::filled(x.dim(), 1).with(other, shape[other]));
+  }
+  const Tensor memory = detail::alias(x, {detail::extent(x.shape(), x.strides())}, {1});
+  return detail::alias(select_slices(memory, 0, detail::row_major(offsets)), shape, detail::contiguous_strides(shape));
 }
 
 /// Each thread owns some of the target's slices and walks all the indices, so sums keep their order.
@@ -92,9 +109,10 @@ void for_each_index(const Tensor& indices, AroundAxis around, int64_t length, co
 }
 
 Tensor gathered(const Tensor& x, int64_t axis, const Tensor& indices) {
+  if (!detail::is_dense(x) && are_few(indices.numel(), x)) return elements_at(x, axis, indices, indices.shape());
   // Either x or the indices must be copied into the other's memory order, and the smaller one is.
-  const Shape order = 4 * indices.numel() < x.numel() ? detail::memory_order(x.shape(), x.strides())
-                                                      : detail::order_with_last(x.dim(), x.dim() - 1);
+  const Shape order = are_few(indices.numel(), x) ? detail::memory_order(x.shape(), x.strides())
+                                                  : detail::order_with_last(x.dim(), x.dim() - 1);
   const Tensor source = detail::in_order(x, order);
   const Tensor places = detail::in_order(indices, order);
   Tensor result = detail::allocate(indices.shape(), detail::strides_in_order(indices.shape(), order), x.dtype());
@@ -123,6 +141,20 @@ Tensor corner(const Tensor& x, const Tensor& index, int64_t except) {
 /// Zeros that take no memory until they are copied.
 Tensor lazy_zeros(const Shape& shape, DType type) { return zeros({}, type).expand(shape); }
 
+/// The backward rule of `index_select`. A few slices of a long axis are given one by one, as those of x[i] are.
+void give_slices(BackwardStep& step, const Shape& shape, int64_t axis, const Tensor& index) {
+  const Tensor& grad = step.grad();
+  if (index.numel() == 0 || index.numel() * (grad.numel() / index.numel() + 1024) > shape.numel() / 4) {
+    return step.give(0, index_add(lazy_zeros(shape, grad.dtype()), axis, index, grad));
+  }
+  const Shape strides = detail::contiguous_strides(shape);
+  for (int64_t i = 0; i < index.numel(); ++i) {
+    const detail::Region slice{
+        shape, {}, shape.without(axis), strides.without(axis), data<int64_t>(index)[i] * strides[axis]};
+    detail::give_part(step, 0, {slice, select(grad, axis, i)});
+  }
+}
+
 void require_same_type(const Tensor& x, const Tensor& source) {
   require(x.dtype() == source.dtype(), "cannot add {} {} into {} {}", source.dtype(), source.shape(), x.dtype(),
           x.shape());
@@ -145,18 +177,22 @@ Tensor detail::checked_indices(const Tensor& index, int64_t size, const char* no
   return indices;
 }
 
-Tensor index_select(const Input& x, int64_t axis, const Tensor& index) {
+Tensor index_select(const Input& x, Axis axis, const Tensor& index) {
   const OpScope scope("index_select", x.where);
   axis = detail::wrap_axis(axis, x.shape());
   require(index.dim() <= 1, "the index into {} must have one axis, and has the shape {}", x.shape(), index.shape());
   const Tensor indices = detail::checked_indices(index, x.shape()[axis]);
-  return record("index_select", select_slices(x, axis, indices),
-                wrt(x, [axis, shape = x.shape(), index = save(indices)](const Tensor& grad) {
-                  return index_add(lazy_zeros(shape, grad.dtype()), axis, *index, grad);
-                }));
+  const Shape shape = x.shape().with(axis, indices.numel());
+  Tensor result =
+      x.is_contiguous() || !are_few(shape.numel(), x)
+          ? select_slices(x, axis, indices)
+          : elements_at(x, axis, indices.reshape(Shape::filled(x.dim(), 1).with(axis, indices.numel())), shape);
+  return detail::record_builtin(
+      "index_select", detail::computed_from(index, std::move(result)), {&x},
+      [axis, whole = x.shape(), index = save(indices)](BackwardStep& step) { give_slices(step, whole, axis, *index); });
 }
 
-Tensor index_add(const Input& x, int64_t axis, const Tensor& index, const Tensor& source) {
+Tensor index_add(const Input& x, Axis axis, const Tensor& index, const Tensor& source) {
   const OpScope scope("index_add", x.where);
   axis = detail::wrap_axis(axis, x.shape());
   require(index.dim() <= 1 && source.shape() == x.shape().with(axis, index.numel()),
@@ -166,23 +202,23 @@ Tensor index_add(const Input& x, int64_t axis, const Tensor& index, const Tensor
   const Tensor indices = detail::checked_indices(index, x.shape()[axis]);
   Tensor result = detail::row_major_copy(x);
   add_slices(result, axis, indices, source);
-  return record(
+  return detail::record_builtin(
       "index_add", std::move(result), wrt(x, detail::unchanged),
       wrt(source, [axis, index = save(indices)](const Tensor& grad) { return index_select(grad, axis, *index); }));
 }
 
-Tensor gather(const Input& x, int64_t axis, const Tensor& index) {
+Tensor gather(const Input& x, Axis axis, const Tensor& index) {
   const OpScope scope("gather", x.where);
   axis = detail::wrap_axis(axis, x.shape());
   const Tensor part = corner(x, index, axis);
   const Tensor indices = detail::checked_indices(index, x.shape()[axis]);
-  return record("gather", gathered(part, axis, indices),
-                wrt(part, [axis, shape = part.shape(), index = save(indices)](const Tensor& grad) {
-                  return scatter_add(lazy_zeros(shape, grad.dtype()), axis, *index, grad);
-                }));
+  return detail::record_builtin("gather", detail::computed_from(index, gathered(part, axis, indices)),
+                                wrt(part, [axis, shape = part.shape(), index = save(indices)](const Tensor& grad) {
+                                  return scatter_add(lazy_zeros(shape, grad.dtype()), axis, *index, grad);
+                                }));
 }
 
-Tensor scatter_add(const Input& x, int64_t axis, const Tensor& index, const Tensor& source) {
+Tensor scatter_add(const Input& x, Axis axis, const Tensor& index, const Tensor& source) {
   const OpScope scope("scatter_add", x.where);
   axis = detail::wrap_axis(axis, x.shape());
   require_same_type(x, source);
@@ -201,8 +237,9 @@ Tensor scatter_add(const Input& x, int64_t axis, const Tensor& index, const Tens
                      to[place] = static_cast<T>(to[place] + from[at]);
                    });
   });
-  return record("scatter_add", std::move(result), wrt(x, detail::unchanged),
-                wrt(used, [axis, index = save(indices)](const Tensor& grad) { return gather(grad, axis, *index); }));
+  return detail::record_builtin(
+      "scatter_add", std::move(result), wrt(x, detail::unchanged),
+      wrt(used, [axis, index = save(indices)](const Tensor& grad) { return gather(grad, axis, *index); }));
 }
 
 Tensor embedding(const Input& indices, const Tensor& weight) {
@@ -215,7 +252,7 @@ Tensor one_hot(const Input& labels, int64_t classes) {
   const OpScope scope("one_hot", labels.where);
   if (classes < 0) classes = amax(labels).item<int64_t>() + 1;
   const Tensor indices = detail::checked_indices(labels, classes, "label");
-  Tensor result = zeros(labels.shape().inserted(labels.dim(), classes), kInt64);
+  Tensor result = detail::computed_from(labels, zeros(labels.shape().inserted(labels.dim(), classes), kInt64));
   for (int64_t i = 0; i < indices.numel(); ++i) data<int64_t>(result)[i * classes + data<int64_t>(indices)[i]] = 1;
   return result;
 }

@@ -8,14 +8,14 @@
 namespace backtape {
 
 /// The slices of x at a 1-D `index` along an axis.
-Tensor index_select(const Input& x, int64_t axis, const Tensor& index);
+Tensor index_select(const Input& x, Axis axis, const Tensor& index);
 /// x, with the slices of `source` added at a 1-D `index` along an axis.
-Tensor index_add(const Input& x, int64_t axis, const Tensor& index, const Tensor& source);
+Tensor index_add(const Input& x, Axis axis, const Tensor& index, const Tensor& source);
 
 /// For axis 1 of a matrix: result[i][j] = x[i][index[i][j]].
-Tensor gather(const Input& x, int64_t axis, const Tensor& index);
+Tensor gather(const Input& x, Axis axis, const Tensor& index);
 /// For axis 1 of a matrix: a copy of x in which [i][index[i][j]] gains source[i][j].
-Tensor scatter_add(const Input& x, int64_t axis, const Tensor& index, const Tensor& source);
+Tensor scatter_add(const Input& x, Axis axis, const Tensor& index, const Tensor& source);
 
 /// The rows of weight[count, width] that the indices name, in the shape [indices..., width].
 Tensor embedding(const Input& indices, const Tensor& weight);

@@ -55,9 +55,15 @@ Tensor apply_picks(const Tensor& x, pool::Vector<Pick> picks) {
 
 }  // namespace
 
-Tensor Tensor::operator[](const Index& index) const { return operator[](std::initializer_list<Index>{index}); }
+Tensor Tensor::operator[](const Index& index) const& { return operator[](std::initializer_list<Index>{index}); }
+Tensor Tensor::operator[](const Index& index) && { return std::move(*this)[std::initializer_list<Index>{index}]; }
 
-Tensor Tensor::operator[](std::initializer_list<Index> indices) const {
+Tensor Tensor::operator[](std::initializer_list<Index> indices) && {
+  const Tensor last_handle = std::move(*this);
+  return last_handle[indices];
+}
+
+Tensor Tensor::operator[](std::initializer_list<Index> indices) const& {
   const OpScope scope("index", indices.size() > 0 ? indices.begin()->where : Location());
   int64_t spare_axes = dim();
   for (const Index& index : indices) spare_axes -= axes_taken_by(index);
@@ -83,7 +89,12 @@ Tensor Tensor::operator[](std::initializer_list<Index> indices) const {
       result = result.unsqueeze(axis++);
     }
   }
-  return picks.empty() ? result : apply_picks(result, std::move(picks));
+  if (picks.empty()) return result;
+  const bool is_view_in_pytorch = std::ranges::all_of(picks, [](const Pick& pick) { return pick.index.dim() == 0; });
+  result = apply_picks(result, std::move(picks));
+  result.impl().storage->picked = true;
+  if (is_view_in_pytorch) detail::stand_in_for_view(result, *this);
+  return result;
 }
 
 }  // namespace backtape

@@ -20,7 +20,11 @@ inline constexpr struct EllipsisType {
 /// Python's `start:stop:step`; `Slice()` is `:`.
 struct Slice {
   explicit Slice(std::optional<int64_t> first = {}, std::optional<int64_t> end = {}, int64_t stride = 1)
-      : start(first), stop(end), step(stride) {}
+      : start(first.value_or(0)), stop(end.value_or(0)), step(stride) {
+    // An empty optional that never held a value makes GCC warn when it is copied.
+    if (!first) start.reset();
+    if (!end) stop.reset();
+  }
   std::optional<int64_t> start;
   std::optional<int64_t> stop;
   int64_t step;

@@ -1,6 +1,7 @@
 #include <backtape/autograd/ops.h>
 #include <backtape/autograd/ops/promotion.h>
 #include <backtape/autograd/ops/raw.h>
+#include <backtape/autograd/region.h>
 
 #include <algorithm>
 
@@ -9,42 +10,6 @@ namespace {
 
 using detail::data;
 using kernels::Binary;
-
-/// Where a view lies in its base. Reading and replacing that part are each other's gradients.
-struct Window {
-  Shape base_shape;
-  Shape base_strides;
-  Shape shape;
-  Shape strides;
-  int64_t offset;
-
-  Tensor read(const Tensor& whole) const {
-    return record("view", part_of(laid_out(whole)), wrt(whole, [window = *this](const Tensor& grad) {
-                    return window.replace(zeros({}, grad.dtype()), grad);
-                  }));
-  }
-
-  Tensor replace(const Tensor& whole, const Tensor& values) const {
-    Tensor result = laid_out(whole);
-    detail::copy_into(part_of(result), values);
-    return record_replaced(std::move(result), whole, values);
-  }
-
-  Tensor record_replaced(Tensor result, const Tensor& whole, const Tensor& values) const {
-    return record(
-        "copy_", std::move(result),
-        wrt(whole, [window = *this](const Tensor& grad) { return window.replace(grad, zeros({}, grad.dtype())); }),
-        wrt(values, [window = *this](const Tensor& grad) { return window.read(grad); }));
-  }
-
-  Tensor part_of(const Tensor& whole) const { return detail::alias(whole, shape, strides, offset); }
-
-  Tensor laid_out(const Tensor& whole) const {
-    Tensor copy = detail::allocate(base_shape, base_strides, whole.dtype());
-    detail::copy_into(copy, whole);
-    return copy;
-  }
-};
 
 void require_distinct_elements(const Tensor& x) {
   if (x.is_contiguous()) return;
@@ -75,8 +40,14 @@ bool must_record(const Tensor& target, const Tensor& values) {
 }
 
 void take_history(const Tensor& target, const Tensor& carrier) {
-  target.impl().edge = carrier.impl().edge;
-  target.impl().requires_grad = carrier.requires_grad();
+  detail::TensorImpl& impl = target.impl();
+  detail::Watch* const old = impl.edge.entry ? impl.edge.entry->outputs()[impl.edge.output].watch.get() : nullptr;
+  const bool retains_grad = old != nullptr && std::exchange(old->keeps_grad, false);
+  const Tensor retained = target.grad();
+  impl.edge = carrier.impl().edge;
+  impl.requires_grad = carrier.requires_grad();
+  impl.partial |= carrier.impl().partial;
+  if (retains_grad) target.retain_grad(), target.set_grad(retained);
 }
 
 void require_recordable(const Tensor& target) {
@@ -91,16 +62,18 @@ void require_recordable(const Tensor& target) {
 /// Gives the target, and its base if it is a view, a history in which `values` replace the old elements.
 void rewrite_history(const Tensor& target, const Tensor& values) {
   const Tensor base = base_of(target);
-  const Window window{base.shape(), base.strides(), target.shape(), target.strides(),
-                      (data(target) - data(base)) / element_size(target.dtype())};
   if (target.impl().base) {
-    take_history(base, window.record_replaced(base.detach(), base, values));
-    take_history(target, record("view", target.detach(), wrt(base, [window](const Tensor& grad) {
-                                  return window.replace(zeros({}, grad.dtype()), grad);
-                                })));
+    const detail::Region region{base.shape(), base.strides(), target.shape(), target.strides(),
+                                (data(target) - data(base)) / element_size(target.dtype())};
+    take_history(base, detail::record_builtin("copy_", base.detach(), {&base, &values}, [region](BackwardStep& step) {
+                   if (step.needs(1)) step.give(1, read_region(step.grad(), region));
+                   if (step.needs(0)) step.give(0, cleared(step.grad(), region));
+                 }));
+    take_history(target, detail::record_builtin("view", target.detach(), {&base}, detail::RegionRule{region}));
   } else {
-    take_history(base, record("copy_", base.detach(), wrt(base, [](const Tensor& grad) { return zeros_like(grad); }),
-                              wrt(values, detail::unchanged)));
+    take_history(base, detail::record_builtin("copy_", base.detach(),
+                                              wrt(base, [](const Tensor& grad) { return zeros_like(grad); }),
+                                              wrt(values, detail::unchanged)));
   }
   target.impl().rewrites = ++base.impl().rewrites;
 }
@@ -109,8 +82,8 @@ void write(const Tensor& target, const Tensor& values) {
   require_distinct_elements(target);
   const bool recorded = must_record(target, values);
   if (recorded) require_recordable(target);
+  target.begin_change();
   detail::copy_into(target, safe_from(target, values));
-  target.mark_changed();
   if (recorded) rewrite_history(target, values);
 }
 
@@ -118,6 +91,15 @@ void require_view(const Tensor& temporary) {
   require(!temporary.is_sole_owner(),
           "the left side is a temporary copy, so the change would be lost. Indexing by a tensor copies: use "
           "masked_fill_, where, index_add or scatter_add");
+}
+
+/// `x.clone().fill_(1)` is of use, and `x[rows].fill_(1)` is a mistake.
+const Tensor& unless_picked(const Tensor& temporary, const char* name, Location where) {
+  if (temporary.impl().storage->picked) {
+    const OpScope scope(name, where);
+    require_view(temporary);
+  }
+  return temporary;
 }
 
 void update(const char* name, Binary op, Tensor (*compute)(const Operand&, const Operand&), const Tensor& target,
@@ -136,24 +118,35 @@ void update(const char* name, Binary op, Tensor (*compute)(const Operand&, const
   }
   if (type != target.dtype() || type == kBool) return write(target, compute(target, *value));
   require_distinct_elements(target);
+  target.begin_change();
   detail::map_into(target, {kernels::of(type).binary[op]}, target, safe_from(target, *value));
-  target.mark_changed();
 }
 
 }  // namespace
 
-Tensor Tensor::copy_(const Operand& values) const {
+Tensor Tensor::copy_(const Operand& values) const& {
   const OpScope scope("copy_", values.where);
   write(*this, values.tensor != nullptr ? *values.tensor : full({}, values.number, dtype()));
   return *this;
 }
 
-Tensor Tensor::fill_(Scalar value, Location where) const { return copy_({value, where}); }
-Tensor Tensor::zero_(Location where) const { return fill_(0, where); }
+Tensor Tensor::fill_(Scalar value, Location where) const& { return copy_({value, where}); }
+Tensor Tensor::zero_(Location where) const& { return fill_(0, where); }
 
-Tensor Tensor::masked_fill_(const Tensor& mask, Scalar value, Location where) const {
+Tensor Tensor::masked_fill_(const Tensor& mask, Scalar value, Location where) const& {
   const OpScope scope("masked_fill_", where);
   return copy_(masked_fill(*this, mask, value));
+}
+
+Tensor Tensor::copy_(const Operand& values) const&& {
+  return unless_picked(*this, "copy_", values.where).copy_(values);
+}
+Tensor Tensor::fill_(Scalar value, Location where) const&& {
+  return unless_picked(*this, "fill_", where).fill_(value, where);
+}
+Tensor Tensor::zero_(Location where) const&& { return unless_picked(*this, "zero_", where).zero_(where); }
+Tensor Tensor::masked_fill_(const Tensor& mask, Scalar value, Location where) const&& {
+  return unless_picked(*this, "masked_fill_", where).masked_fill_(mask, value, where);
 }
 
 void Tensor::operator=(const Operand& values) && {  // NOLINT(misc-unconventional-assign-operator)

@@ -25,13 +25,38 @@ Tensor triangle(const char* name, const Input& x, int64_t diagonal, bool lower) 
                   (lower ? columns - edge : edge) * size);
     }
   });
-  return record(name, std::move(result),
-                wrt(x, [=](const Tensor& grad) { return triangle(name, grad, diagonal, lower); }));
+  return detail::record_builtin(name, std::move(result),
+                                wrt(x, [=](const Tensor& grad) { return triangle(name, grad, diagonal, lower); }));
+}
+
+pool::Vector<Tensor> parts_of(const Tensor& x, std::span<const int64_t> sizes, int64_t axis) {
+  axis = detail::wrap_axis(axis, x.shape());
+  pool::Vector<Tensor> parts;
+  parts.reserve(sizes.size());
+  int64_t start = 0;
+  for (const int64_t size : sizes) {
+    require(size >= 0 && size <= x.shape()[axis] - start, "a part of size {} at {} does not fit axis {} of {}", size,
+            start, axis, x.shape());
+    parts.push_back(detail::view(x, x.shape().with(axis, size), x.strides(), size > 0 ? start * x.strides()[axis] : 0));
+    start += size;
+  }
+  require(start == x.shape()[axis], "the sizes add up to {}, which is not axis {} of {}", start, axis, x.shape());
+  const Tensor* const inputs[] = {&x};
+  detail::record_builtin_many("split", parts, inputs, [axis, count = parts.size()](BackwardStep& step) {
+    pool::Vector<Tensor> grads(count);
+    for (size_t i = 0; i < count; ++i) grads[i] = step.grad(i);
+    step.give(0, cat(grads, axis));
+  });
+  return parts;
+}
+
+std::vector<Tensor> as_vector(pool::Vector<Tensor> parts) {
+  return {std::make_move_iterator(parts.begin()), std::make_move_iterator(parts.end())};
 }
 
 }  // namespace
 
-Tensor cat(const std::vector<Tensor>& tensors, int64_t axis, Location where) {
+Tensor cat(List<Tensor> tensors, Axis axis, Location where) {
   const OpScope scope("cat", where);
   require(!tensors.empty(), "needs at least one tensor");
   const Tensor& first = tensors[0];
@@ -55,7 +80,7 @@ Tensor cat(const std::vector<Tensor>& tensors, int64_t axis, Location where) {
     detail::copy_into(detail::alias(result, tensors[i].shape(), result.strides(), starts[i] * result.strides()[axis]),
                       tensors[i]);
   }
-  record_many("cat", {&result, 1}, inputs, [axis, starts = std::move(starts)](BackwardStep& step) {
+  detail::record_builtin_many("cat", {&result, 1}, inputs, [axis, starts = std::move(starts)](BackwardStep& step) {
     for (size_t i = 0; i + 1 < starts.size(); ++i) {
       if (step.needs(i)) step.give(i, slice(step.grad(), axis, starts[i], starts[i + 1]));
     }
@@ -63,9 +88,9 @@ Tensor cat(const std::vector<Tensor>& tensors, int64_t axis, Location where) {
   return result;
 }
 
-Tensor stack(const std::vector<Tensor>& tensors, int64_t axis, Location where) {
+Tensor stack(List<Tensor> tensors, Axis axis, Location where) {
   const OpScope scope("stack", where);
-  std::vector<Tensor> parts;
+  pool::Vector<Tensor> parts;
   parts.reserve(tensors.size());
   for (const Tensor& part : tensors) {
     require(part.shape() == tensors[0].shape(), "tensor {} has the shape {}, and the first {}", parts.size(),
@@ -75,33 +100,27 @@ Tensor stack(const std::vector<Tensor>& tensors, int64_t axis, Location where) {
   return cat(parts, axis);
 }
 
-std::vector<Tensor> split(const Input& x, const std::vector<int64_t>& sizes, int64_t axis) {
-  const OpScope scope("split", x.where);
-  axis = detail::wrap_axis(axis, x.shape());
-  std::vector<Tensor> parts;
-  parts.reserve(sizes.size());
-  int64_t start = 0;
-  for (const int64_t size : sizes) {
-    require(size >= 0 && size <= x.shape()[axis] - start, "a part of size {} at {} does not fit axis {} of {}", size,
-            start, axis, x.shape());
-    parts.push_back(detail::view(x, x.shape().with(axis, size), x.strides(), size > 0 ? start * x.strides()[axis] : 0));
-    start += size;
-  }
-  require(start == x.shape()[axis], "the sizes add up to {}, which is not axis {} of {}", start, axis, x.shape());
-  const Tensor* const inputs[] = {&x};
-  record_many("split", parts, inputs, [axis, count = parts.size()](BackwardStep& step) {
-    std::vector<Tensor> grads(count);
-    for (size_t i = 0; i < count; ++i) grads[i] = step.grad(i);
-    step.give(0, cat(grads, axis));
-  });
+pool::Vector<Tensor> detail::equal_parts(const Tensor& x, int64_t count, int64_t axis) {
+  return parts_of(x, pool::Vector<int64_t>(static_cast<size_t>(count), x.size(axis) / std::max<int64_t>(count, 1)),
+                  axis);
+}
+
+pool::Vector<Tensor> detail::slices_of(const Tensor& x, int64_t axis) {
+  pool::Vector<Tensor> parts = equal_parts(x, x.size(axis), axis);
+  for (Tensor& part : parts) part = part.squeeze(axis);
   return parts;
 }
 
-std::vector<Tensor> split(const Input& x, std::initializer_list<int64_t> sizes, int64_t axis) {
+std::vector<Tensor> split(const Input& x, const std::vector<int64_t>& sizes, Axis axis) {
+  const OpScope scope("split", x.where);
+  return as_vector(parts_of(x, sizes, axis));
+}
+
+std::vector<Tensor> split(const Input& x, std::initializer_list<int64_t> sizes, Axis axis) {
   return split(x, std::vector(sizes), axis);
 }
 
-std::vector<Tensor> split(const Input& x, int64_t size, int64_t axis) {
+std::vector<Tensor> split(const Input& x, int64_t size, Axis axis) {
   const OpScope scope("split", x.where);
   require(size > 0, "the size must be positive, and is {}", size);
   std::vector<int64_t> sizes(static_cast<size_t>(x.size(axis) / size), size);
@@ -109,27 +128,25 @@ std::vector<Tensor> split(const Input& x, int64_t size, int64_t axis) {
   return split(x, sizes, axis);
 }
 
-std::vector<Tensor> chunk(const Input& x, int64_t count, int64_t axis) {
+std::vector<Tensor> chunk(const Input& x, int64_t count, Axis axis) {
   const OpScope scope("chunk", x.where);
   require(count > 0, "the count must be positive, and is {}", count);
   return split(x, std::max<int64_t>(detail::ceil_div(x.size(axis), count), 1), axis);
 }
 
-std::vector<Tensor> unbind(const Input& x, int64_t axis) {
+std::vector<Tensor> unbind(const Input& x, Axis axis) {
   const OpScope scope("unbind", x.where);
-  std::vector<Tensor> parts = split(x, std::vector<int64_t>(static_cast<size_t>(x.size(axis)), 1), axis);
-  for (Tensor& part : parts) part = part.squeeze(axis);
-  return parts;
+  return as_vector(detail::slices_of(x, axis));
 }
 
-Tensor pad(const Input& x, const std::vector<int64_t>& amounts, Scalar value) {
+Tensor pad(const Input& x, List<int64_t> amounts, Scalar value) {
   const OpScope scope("pad", x.where);
   const int64_t pairs = std::ssize(amounts) / 2;
   require(amounts.size() % 2 == 0 && pairs <= x.dim(), "needs two amounts for each of the last axes of {}, and got {}",
           x.shape(), amounts.size());
   Shape shape = x.shape();
   Shape starts = Shape::filled(x.dim(), 0);
-  Tensor inside = x.detach();
+  Tensor inside = detail::alias(x, x.shape(), x.strides());
   for (int64_t pair = 0; pair < pairs; ++pair) {
     const int64_t axis = x.dim() - 1 - pair;
     const int64_t before = amounts[2 * pair];
@@ -151,9 +168,8 @@ Tensor pad(const Input& x, const std::vector<int64_t>& amounts, Scalar value) {
   }
   pool::Vector<int64_t> undone(amounts.size());
   std::ranges::transform(amounts, undone.begin(), std::negate());
-  return record("pad", std::move(result), wrt(x, [undone = std::move(undone)](const Tensor& grad) {
-                  return pad(grad, {undone.begin(), undone.end()});
-                }));
+  return detail::record_builtin("pad", std::move(result),
+                                wrt(x, [undone = std::move(undone)](const Tensor& grad) { return pad(grad, undone); }));
 }
 
 Tensor flip(const Input& x, const Shape& axes) {
@@ -170,7 +186,8 @@ Tensor flip(const Input& x, const Shape& axes) {
   }
   Tensor result = detail::allocate_as(source, x.dtype());
   kernels::map({}, x.shape(), std::array{kernels::Array{detail::data(result), result.strides(), x.dtype()}, reversed});
-  return record("flip", std::move(result), wrt(x, [axes](const Tensor& grad) { return flip(grad, axes); }));
+  return detail::record_builtin("flip", std::move(result),
+                                wrt(x, [axes](const Tensor& grad) { return flip(grad, axes); }));
 }
 
 Tensor tril(const Input& x, int64_t diagonal) { return triangle("tril", x, diagonal, true); }

@@ -2,25 +2,37 @@
 
 // Ops that put tensors together, take them apart, or rearrange their elements.
 
+#include <backtape/autograd/kernels/pool.h>
 #include <backtape/autograd/tensor.h>
 
 namespace backtape {
 
+/// An argument that takes a vector, an array or items in braces, without a copy.
+template <class T>
+class List : public std::span<const T> {
+ public:
+  List(std::initializer_list<T> items) : std::span<const T>(items.begin(), items.size()) {}
+  template <std::convertible_to<std::span<const T>> Range>
+  List(const Range& items) : std::span<const T>(items) {}
+  template <std::contiguous_iterator Iterator>
+  List(Iterator first, Iterator end) : std::span<const T>(first, end) {}
+};
+
 /// Joins tensors along an axis that they have, or along a new one.
-Tensor cat(const std::vector<Tensor>& tensors, int64_t axis = 0, Location where = Location::current());
-Tensor stack(const std::vector<Tensor>& tensors, int64_t axis = 0, Location where = Location::current());
+Tensor cat(List<Tensor> tensors, Axis axis = 0, Location where = Location::current());
+Tensor stack(List<Tensor> tensors, Axis axis = 0, Location where = Location::current());
 
 /// Views of consecutive parts of the given sizes, or of one size; then the last may be shorter.
-std::vector<Tensor> split(const Input& x, const std::vector<int64_t>& sizes, int64_t axis = 0);
-std::vector<Tensor> split(const Input& x, std::initializer_list<int64_t> sizes, int64_t axis = 0);
-std::vector<Tensor> split(const Input& x, int64_t size, int64_t axis = 0);
+std::vector<Tensor> split(const Input& x, const std::vector<int64_t>& sizes, Axis axis = 0);
+std::vector<Tensor> split(const Input& x, std::initializer_list<int64_t> sizes, Axis axis = 0);
+std::vector<Tensor> split(const Input& x, int64_t size, Axis axis = 0);
 /// Views of at most `count` parts of equal size; the last may be shorter.
-std::vector<Tensor> chunk(const Input& x, int64_t count, int64_t axis = 0);
+std::vector<Tensor> chunk(const Input& x, int64_t count, Axis axis = 0);
 /// A view for each index along an axis, which goes.
-std::vector<Tensor> unbind(const Input& x, int64_t axis = 0);
+std::vector<Tensor> unbind(const Input& x, Axis axis = 0);
 
 /// Adds `value` before and after each axis, from the last: {left, right, top, bottom}. Negative amounts crop.
-Tensor pad(const Input& x, const std::vector<int64_t>& amounts, Scalar value = 0);
+Tensor pad(const Input& x, List<int64_t> amounts, Scalar value = 0);
 
 /// A copy with the given axes reversed.
 Tensor flip(const Input& x, const Shape& axes);
@@ -28,5 +40,11 @@ Tensor flip(const Input& x, const Shape& axes);
 /// Each matrix with zeros above, or below, the given diagonal.
 Tensor tril(const Input& x, int64_t diagonal = 0);
 Tensor triu(const Input& x, int64_t diagonal = 0);
+
+namespace detail {
+/// `chunk` of an axis that the count divides, and `unbind`, for layers: they call no malloc.
+pool::Vector<Tensor> equal_parts(const Tensor& x, int64_t count, int64_t axis);
+pool::Vector<Tensor> slices_of(const Tensor& x, int64_t axis = 0);
+}  // namespace detail
 
 }  // namespace backtape

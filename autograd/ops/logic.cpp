@@ -1,6 +1,8 @@
 #include <backtape/autograd/ops.h>
 #include <backtape/autograd/ops/promotion.h>
 #include <backtape/autograd/ops/raw.h>
+#include <backtape/autograd/ops/reducer.h>
+#include <backtape/autograd/shard.h>
 
 #include <cmath>
 
@@ -19,12 +21,26 @@ Tensor compare(const char* name, Binary op, const Operand& a, const Operand& b, 
   if (type == kUInt8 && (beyond_a_byte(a) || beyond_a_byte(b))) type = kInt64;
   const detail::Promoted left(swapped ? b : a, type);
   const detail::Promoted right(swapped ? a : b, type);
-  return detail::map(kBool, {kernels::of(type).binary[op]}, *left, *right);
+  return detail::computed_from(
+      *left, detail::computed_from(*right, detail::map(kBool, {kernels::of(type).binary[op]}, *left, *right)));
 }
 
 Tensor combine(const char* name, Binary op, const Input& a, const Tensor& b) {
   const OpScope scope(name, a.where);
-  return detail::map(kBool, {kernels::of(kBool).binary[op]}, a.to(kBool), b.to(kBool));
+  return detail::computed_from(a, detail::map(kBool, {kernels::of(kBool).binary[op]}, a.to(kBool), b.to(kBool)));
+}
+
+/// Whether `holds(a, b)` is true everywhere.
+bool holds_everywhere(const Tensor& a, const Tensor& b, const auto& holds) {
+  const Shape shape = broadcast_shapes(a.shape(), b.shape());
+  const detail::Unrecorded unrecorded;
+  const Tensor first = detail::compact(a);
+  const Tensor second = detail::compact(b);
+  const Shape distinct = broadcast_shapes(first.shape(), second.shape());
+  return shape.numel() == 0 ||
+         detail::reduce_terms(kernels::Reduction::Min, Shape::filled(shape.size(), 1), {first.expand(distinct), second},
+                              [&](const detail::Piece& piece) { return holds(piece[0], piece[1]); })
+             .template item<bool>();
 }
 
 }  // namespace
@@ -55,9 +71,11 @@ Tensor isfinite(const Input& x) {
 
 bool all_finite(const Input& x) {
   const OpScope scope("all_finite", x.where);
-  const detail::Override unobserved(detail::context.observer, nullptr);
-  // Times 0, only NaN and infinity leave a trace. The plain sum mostly settles it in one pass.
-  return std::isfinite(sum(x.detach()).item()) || sum(x.detach() * 0).item() == 0;
+  if (!is_floating(x.dtype())) return true;
+  const detail::Unrecorded unrecorded;
+  // The plain sum mostly settles it in one pass.
+  return std::isfinite(x.numel() == 1 ? x.item() : sum(x).item()) ||
+         holds_everywhere(x, x, [](const Tensor& piece, const Tensor& /*same*/) { return isfinite(piece); });
 }
 
 Tensor where(const Input& condition, const Operand& a, const Operand& b) {
@@ -67,9 +85,9 @@ Tensor where(const Input& condition, const Operand& a, const Operand& b) {
   const detail::Promoted yes(a, type);
   const detail::Promoted no(b, type);
   Saved chosen = save(condition);
-  return record("where", detail::map(type, {kernels::of(type).where}, condition, *yes, *no),
-                wrt(*yes, [chosen](const Tensor& grad) { return where(*chosen, grad, 0); }),
-                wrt(*no, [chosen](const Tensor& grad) { return where(*chosen, 0, grad); }));
+  return detail::record_builtin("where", detail::map(type, {kernels::of(type).where}, condition, *yes, *no),
+                                wrt(*yes, [chosen](const Tensor& grad) { return where(*chosen, grad, 0); }),
+                                wrt(*no, [chosen](const Tensor& grad) { return where(*chosen, 0, grad); }));
 }
 
 Tensor masked_fill(const Input& x, const Tensor& mask, Scalar value) {
@@ -79,15 +97,16 @@ Tensor masked_fill(const Input& x, const Tensor& mask, Scalar value) {
 
 bool equal(const Input& a, const Tensor& b) {
   const OpScope scope("equal", a.where);
-  return a.shape() == b.shape() && all(a == b).item<bool>();
+  return a.shape() == b.shape() && holds_everywhere(a, b, [](const Tensor& x, const Tensor& y) { return x == y; });
 }
 
 bool allclose(const Input& a, const Tensor& b, double rtol, double atol) {
   const OpScope scope("allclose", a.where);
-  const detail::Override unobserved(detail::context.observer, nullptr);
-  const Tensor x = a.detach().to(kFloat64);
-  const Tensor y = b.detach().to(kFloat64);
-  return all(x == y || (isfinite(y) && abs(x - y) <= atol + rtol * abs(y))).item<bool>();
+  return holds_everywhere(a, b, [&](const Tensor& found, const Tensor& expected) {
+    const Tensor x = found.to(kFloat64);
+    const Tensor y = expected.to(kFloat64);
+    return x == y || (isfinite(y) && abs(x - y) <= atol + rtol * abs(y));
+  });
 }
 
 }  // namespace backtape

@@ -107,20 +107,21 @@ Tensor fused_lstm(const Tensor& gates, const Tensor& weight, const Tensor& h, co
     step.give(2, slopes[{0, 0}]);
     step.give(3, slopes[{1, 0}]);
   };
-  return record("lstm_recurrence", run.states[{Slice(), Slice(1)}].detach(), {&gates, &weight, &h, &c}, rule);
+  return detail::record_builtin("lstm_recurrence", run.states[{Slice(), Slice(1)}].detach(), {&gates, &weight, &h, &c},
+                                rule);
 }
 
 }  // namespace
 
 Tensor lstm_recurrence(const Input& gates, const Tensor& weight, const Tensor& h, const Tensor& c) {
   const OpScope scope("lstm_recurrence", gates.where);
-  require(gates.dim() == 3 && gates.numel() > 0 && h.dim() == 2 && c.shape() == h.shape() &&
+  require(gates.dim() == 3 && gates.size(0) > 0 && gates.size(2) > 0 && h.dim() == 2 && c.shape() == h.shape() &&
               gates.size(1) == h.size(0) && gates.size(2) == 4 * h.size(1) &&
               weight.shape() == Shape(gates.size(2), h.size(1)),
           "gates of shape {}, a weight of {} and states of {} and {} do not fit", gates.shape(), weight.shape(),
           h.shape(), c.shape());
   for (const Tensor* other : {&weight, &h, &c}) detail::require_same_floating(gates, *other);
-  return fused_lstm(gates, weight, h, c);
+  return gates.numel() == 0 ? composed_lstm({gates, weight, h, c}) : fused_lstm(gates, weight, h, c);
 }
 
 }  // namespace backtape

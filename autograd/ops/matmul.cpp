@@ -68,12 +68,12 @@ Tensor matmul(const Input& a, const Tensor& b) {
     require(a.size(axis) == b.size(axis) || a.size(axis) == 1 || b.size(axis) == 1,
             "cannot broadcast the batches of {} and {}", a.shape(), b.shape());
   }
-  return record("matmul", product(a, b),
-                wrt(a, [b = save(b), order = is_column_major(a)](
-                           const Tensor& grad) { return matmul_in_order(grad, b->mT(), order); }),
-                wrt(b, [a = save(a), order = is_column_major(b)](const Tensor& grad) {
-                  return matmul_in_order(a->mT(), grad, order);
-                }));
+  return detail::record_builtin("matmul", product(a, b),
+                                wrt(a, [b = save(b), order = is_column_major(a)](
+                                           const Tensor& grad) { return matmul_in_order(grad, b->mT(), order); }),
+                                wrt(b, [a = save(a), order = is_column_major(b)](const Tensor& grad) {
+                                  return matmul_in_order(a->mT(), grad, order);
+                                }));
 }
 
 Tensor linear(const Input& x, const Tensor& weight, const Tensor& bias) {
@@ -97,11 +97,11 @@ Tensor linear(const Input& x, const Tensor& weight, const Tensor& bias) {
                                 .b = matrix_of(weight).turned(),
                                 .c = matrix_of(result),
                                 .bias = bias.defined() ? data(addend) : nullptr});
-  return record("linear", std::move(result),
-                wrt(x, [weight = save(weight)](const Tensor& grad) { return matmul(grad, *weight); }),
-                wrt(weight, [x = save(x), order = is_column_major(weight)](
-                                const Tensor& grad) { return matmul_in_order(grad.mT(), *x, order); }),
-                wrt(bias, detail::unchanged));
+  return detail::record_builtin("linear", std::move(result),
+                                wrt(x, [weight = save(weight)](const Tensor& grad) { return matmul(grad, *weight); }),
+                                wrt(weight, [x = save(x), order = is_column_major(weight)](
+                                                const Tensor& grad) { return matmul_in_order(grad.mT(), *x, order); }),
+                                wrt(bias, detail::unchanged));
 }
 
 }  // namespace backtape

@@ -1,6 +1,7 @@
 #include <backtape/autograd/ops.h>
 #include <backtape/autograd/ops/fused.h>
 #include <backtape/autograd/ops/raw.h>
+#include <backtape/autograd/shard.h>
 
 #include <algorithm>
 
@@ -31,10 +32,6 @@ Tensor in_bands(kernels::Kernels::Normalize kernel, DType type, const Normalizat
   return has_sums ? sum(sums, 0) : sums;
 }
 
-Tensor standardized(const Tensor& x, const Axes& axes, double eps) {
-  return (x - mean(x, axes, true)) * rsqrt(var(x, axes, {.correction = 0, .keepdim = true}) + eps);
-}
-
 /// A weight or bias of the given shape, or else a constant in its place.
 Tensor checked_or(const Tensor& given, double otherwise, const Tensor& x, const Shape& shape) {
   detail::require_same_floating(x, given);
@@ -51,12 +48,13 @@ Tensor normalize_rows(const Tensor& x, const Tensor& scale, const Tensor& shift,
   Normalization forward = rows;
   forward.x = data(x), forward.out = data(result), forward.scale = data(scale), forward.shift = data(shift);
   in_bands(kernels::of(x.dtype()).layer_norm, x.dtype(), forward, false);
-  return record(
+  return detail::record_builtin(
       "layer_norm", std::move(result), {&x, &scale, &shift},
       [rows, x = save(x), scale = save(scale), shift = save(shift)](BackwardStep& step) {
         if (is_grad_enabled()) {
           return detail::differentiate_composition(step, {*x, *scale, *shift}, [&](const auto& in) {
-            return standardized(in[0], -1, rows.eps) * in[1] + in[2];
+            const Tensor variance = var(in[0], -1, {.correction = 0, .keepdim = true});
+            return (in[0] - mean(in[0], -1, true)) * rsqrt(variance + rows.eps) * in[1] + in[2];
           });
         }
         const Tensor upstream = detail::row_major(step.grad());
@@ -76,7 +74,6 @@ class Columns {
   Columns(const Tensor& x, Tensor mean) : x_(laid_out(x)), mean_(std::move(mean)) {}
   static Tensor laid_out(const Tensor& x) { return detail::in_order(x, detail::order_with_last(x.dim(), 1)); }
 
-  int64_t rows() const { return x_.shape().without(1).numel(); }
   Tensor moments(const Tensor& grad) const {
     return in_bands(kernels::of(x_.dtype()).column_moments, x_.dtype(), with(grad), true);
   }
@@ -92,7 +89,7 @@ class Columns {
 
  private:
   Normalization with(const Tensor& grad) const {
-    return {.rows = rows(),
+    return {.rows = x_.shape().without(1).numel(),
             .columns = x_.size(1),
             .x = data(x_),
             .grad = grad.defined() ? data(grad) : nullptr,
@@ -105,9 +102,41 @@ class Columns {
 
 Axes all_but_channels(const Tensor& x) { return detail::order_with_last(x.dim(), 1).part(0, x.dim() - 1); }
 
+/// The values of each channel in a batch, which several processes may hold between them.
+struct Population {
+  Population(const Tensor& x, bool is_divided)
+      : is_divided(is_divided), count(static_cast<double>(x.shape().without(1).numel())) {
+    if (is_divided) count = detail::sum_over_ranks(full({}, count, kFloat64)).item();
+  }
+
+  /// The mean, from this process's sums.
+  Tensor mean_of(const Tensor& sums) const { return (is_divided ? detail::sum_over_ranks(sums) : sums) / count; }
+
+  Tensor standardized(const Tensor& x, double eps) const {
+    const Tensor centred = x - mean_of(sum(x, all_but_channels(x), true));
+    return centred * rsqrt(mean_of(sum(square(centred), all_but_channels(x), true)) + eps);
+  }
+
+  /// The mean and the variance. What rounding left of the first mean shows in the second pass, so that a constant
+  /// has itself as its mean.
+  std::pair<Tensor, Tensor> statistics(const Tensor& values) const {
+    const detail::Unrecorded unrecorded;
+    const Tensor rough = mean_of(sum(values, all_but_channels(values)));
+    const Tensor moments = mean_of(Columns(values, rough).moments({}));
+    if (values.dtype() == kFloat32 && !all_finite(moments))
+      return statistics(values.to(kFloat64));  // they may fit there
+    const Tensor rest = moments[1];
+    return {rough + rest, relu(moments[0] - square(rest))};
+  }
+
+  bool is_divided;
+  double count;
+};
+
 struct BatchNormRule {
   Saved x, scale, shift, mean, inverse;  // inverse: of the deviation
   BatchNormStep options;
+  Population population;
 
   void operator()(BackwardStep& step) const {
     if (is_grad_enabled()) {
@@ -115,8 +144,8 @@ struct BatchNormRule {
         const auto spread = [shape = Shape::filled(in[0].dim(), 1).with(1, in[0].size(1))](const Tensor& v) {
           return v.reshape(shape);
         };
-        const Tensor unit = options.training ? standardized(in[0], all_but_channels(in[0]), options.eps)
-                                             : (in[0] - spread(*mean)) * spread(*inverse);
+        const Tensor unit =
+            options.training ? population.standardized(in[0], options.eps) : (in[0] - spread(*mean)) * spread(*inverse);
         return unit * spread(in[1]) + spread(in[2]);
       });
     }
@@ -126,11 +155,12 @@ struct BatchNormRule {
     step.give(1, sums[0] * *inverse);
     step.give(2, sums[1]);
     if (!step.needs(0)) return;
-    // dx = (g − mean(g) − u · mean(g u)) · scale / deviation; fixed statistics leave only the first term.
     const Tensor direct = *scale * *inverse;
-    const Tensor through_statistics = direct * (options.training ? -1 / static_cast<double>(columns.rows()) : 0);
-    step.give(0, columns.affine(through_statistics * sums[0] * square(*inverse), through_statistics * sums[1], upstream,
-                                direct));
+    if (!options.training)
+      return step.give(0, upstream * direct.reshape(Shape::filled(upstream.dim(), 1).with(1, direct.numel())));
+    // dx = (g − mean(g) − u · mean(g u)) · scale / deviation.
+    const Tensor means = (population.is_divided ? detail::gradient_over_ranks(sums) : sums) / -population.count;
+    step.give(0, columns.affine(means[0] * *inverse * *inverse * direct, means[1] * direct, upstream, direct));
   }
 };
 
@@ -158,21 +188,23 @@ Tensor batch_norm(const Input& x, const Tensor& running_mean, const Tensor& runn
   const Tensor shift = checked_or(bias, 0, x, channels);
   Tensor centre = detail::copy_of(checked_or(running_mean, 0, x, channels));
   Tensor variance = checked_or(running_var, 1, x, channels).detach();
-  const Tensor values = Columns::laid_out(x.detach());
-  if (const auto count = static_cast<double>(x.shape().without(1).numel()); options.training && count > 0) {
+  const Tensor values = Columns::laid_out(detail::alias(x, x.shape(), x.strides()));
+  const Population population(x, options.training && (detail::is_partial(x) || detail::is_partial(running_mean)));
+  if (const double count = population.count; options.training && count > 0) {
     require(count > 1,
             "needs more than one value for each channel in training, and got {}; call eval(), or use drop_last",
             x.shape());
-    centre = mean(values, all_but_channels(x));
-    variance = Columns(values, centre).moments({})[0] / count;
+    std::tie(centre, variance) = population.statistics(values);
+    centre = centre.to(x.dtype());
     if (running_mean.defined() && detail::context.recomputing == nullptr) {
       running_mean.detach() += options.momentum * (centre - running_mean.detach());
       running_var.detach() += options.momentum * (variance * (count / (count - 1)) - running_var.detach());
     }
   }
-  const Tensor inverse = rsqrt(variance + options.eps);
-  return record("batch_norm", Columns(values, centre).affine(scale.detach() * inverse, shift), {&x, &scale, &shift},
-                BatchNormRule{save(x), save(scale), save(shift), save(centre), save(inverse), options});
+  const Tensor inverse = rsqrt(variance + options.eps).to(x.dtype());
+  return detail::record_builtin(
+      "batch_norm", Columns(values, centre).affine(scale.detach() * inverse, shift), {&x, &scale, &shift},
+      BatchNormRule{save(x), save(scale), save(shift), save(centre), save(inverse), options, population});
 }
 
 }  // namespace backtape

@@ -1,6 +1,8 @@
 #include <backtape/autograd/ops.h>
 #include <backtape/autograd/ops/raw.h>
 
+#include <bit>
+
 namespace backtape {
 namespace {
 
@@ -43,16 +45,19 @@ Tensor max_pool(const Tensor& x, const kernels::Window& window) {
           kernels::of(x.dtype()).max_pool(window, image_at(images, i), image_at(result, i), image_at(taps, i));
         }
       });
-  return record("max_pool", std::move(result), wrt(x, [window, taps = save(taps)](const Tensor& grad) {
-                  return max_pool_gradient(grad, *taps, window);
-                }));
+  return detail::record_builtin("max_pool", std::move(result), wrt(x, [window, taps = save(taps)](const Tensor& grad) {
+                                  return max_pool_gradient(grad, *taps, window);
+                                }));
 }
 
 Tensor avg_pool(const Tensor& x, const kernels::Window& w) {
-  const Tensor weights =
-      full({w.channels, 1, w.kernel[0], w.kernel[1]}, 1 / static_cast<double>(w.kernel[0] * w.kernel[1]), x.dtype());
-  return conv2d(x, weights, {},
-                {{w.stride[0], w.stride[1]}, {w.padding[0], w.padding[1]}, {w.dilation[0], w.dilation[1]}, w.channels});
+  // Multiplying by a power of two is exact, and this one keeps the sums from overflowing.
+  const auto taps = static_cast<std::uint64_t>(w.kernel[0] * w.kernel[1]);
+  const double weight = 1 / static_cast<double>(std::bit_ceil(taps));
+  const Tensor sums =
+      conv2d(x, full({w.channels, 1, w.kernel[0], w.kernel[1]}, weight, x.dtype()), {},
+             {{w.stride[0], w.stride[1]}, {w.padding[0], w.padding[1]}, {w.dilation[0], w.dilation[1]}, w.channels});
+  return std::has_single_bit(taps) ? sums : sums / (weight * static_cast<double>(taps));
 }
 
 Tensor pool_with(Tensor (*op)(const Tensor&, const kernels::Window&), const char* name, const Input& x, int64_t spatial,

@@ -1,8 +1,10 @@
 #include <backtape/autograd/ops.h>
 #include <backtape/autograd/ops/raw.h>
+#include <backtape/autograd/shard.h>
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
 #include <numbers>
 #include <numeric>
 
@@ -11,12 +13,6 @@ namespace {
 
 std::atomic<std::uint64_t> seed_for_new_threads = 0;
 std::atomic<int64_t> threads_seeded = 0;
-
-Generator generator_for_new_thread() {
-  const int64_t earlier_threads = threads_seeded++;
-  const Generator seeded(seed_for_new_threads);
-  return earlier_threads == 0 ? seeded : Generator(~seeded.peek(earlier_threads));
-}
 
 template <class T>
 Tensor drawn(const Shape& shape, Generator& generator, const auto& from_bits) {
@@ -29,15 +25,29 @@ Tensor drawn(const Shape& shape, Generator& generator, const auto& from_bits) {
   return result;
 }
 
+constinit thread_local std::optional<Generator> threads_generator;
+
+/// The least number of the type that is not below `low`, and the greatest that is below `high`.
+template <class T>
+std::pair<double, double> bounds_in(double low, double high) {
+  constexpr T kLargest = std::numeric_limits<T>::max();
+  require(low >= -kLargest && high <= kLargest, "uniform: [{}, {}) does not fit {}", low, high, dtype_of<T>);
+  const auto least = static_cast<T>(low);
+  const auto greatest = static_cast<T>(high);
+  return {least < low ? std::nextafter(least, kLargest) : least,
+          greatest >= high ? std::nextafter(greatest, -kLargest) : greatest};
+}
+
 }  // namespace
 
 Generator& default_generator() {
-  static thread_local Generator generator = generator_for_new_thread();
-  return generator;
+  return threads_generator ? *threads_generator : threads_generator.emplace(seed_for_new_threads, threads_seeded++);
 }
 
+void manual_seed(std::uint64_t seed, int64_t stream) { threads_generator.emplace(seed, stream); }
+
 void manual_seed(std::uint64_t seed) {
-  default_generator() = Generator(seed);
+  manual_seed(seed, 0);
   seed_for_new_threads = seed;
   threads_seeded = 1;
 }
@@ -58,19 +68,34 @@ Tensor rand_like(const Input& x, Generator& generator) { return rand(x.shape(), 
 
 Tensor uniform(double low, double high, const Shape& shape, DType type, Generator& generator) {
   require(low <= high, "uniform: {} is above {}", low, high);
-  return rand(shape, type, generator) * (high - low) + low;
+  Tensor result = rand(shape, type, generator);
+  // The width can overflow, and rounding can reach either bound.
+  const auto [least, greatest] = type == kFloat32 ? bounds_in<float>(low, high) : bounds_in<double>(low, high);
+  if (least > greatest) return result.fill_(low);
+  const double parts = high - low > std::numeric_limits<float>::max() ? 2 : 1;
+  (result *= high / parts - low / parts) += low / parts;
+  if (parts != 1) result *= parts;
+  detail::map_into(result, {kernels::of(type).clamp}, result, full({}, least, type), full({}, greatest, type));
+  return result;
 }
 
 Tensor randn(const Shape& shape, DType type, Generator& generator) {
   // Box and Muller's transform: a radius and an angle give two independent values.
   const int64_t count = shape.numel();
   const int64_t pairs = detail::ceil_div(count, 2);
-  const Tensor radius = sqrt(-2 * log(1 - rand({pairs}, type, generator)));
-  const Tensor angle = 2 * std::numbers::pi * rand({pairs}, type, generator);
   Tensor result = detail::allocate(shape, type);
-  detail::copy_into(detail::alias(result, {pairs}, {1}), radius * cos(angle));
-  detail::copy_into(detail::alias(result, {count - pairs}, {1}, pairs),
-                    slice(radius * sin(angle), 0, 0, count - pairs));
+  Generator radii = generator.take(pairs);
+  Generator angles = generator.take(pairs);
+  int64_t first = 0;
+  do {  // a cacheful at a time
+    const int64_t size = std::min<int64_t>(pairs - first, 1 << 16);
+    const int64_t sines = std::min(size, count - pairs - first);
+    const Tensor radius = sqrt(-2 * log(1 - rand({size}, type, radii)));
+    const Tensor angle = 2 * std::numbers::pi * rand({size}, type, angles);
+    detail::copy_into(detail::alias(result, {size}, {1}, first), radius * cos(angle));
+    detail::copy_into(detail::alias(result, {sines}, {1}, pairs + first), slice(radius * sin(angle), 0, 0, sines));
+    first += size;
+  } while (first < pairs);
   return result;
 }
 
@@ -79,7 +104,8 @@ Tensor randn_like(const Input& x, Generator& generator) { return randn(x.shape()
 
 Tensor normal(double mean, double deviation, const Shape& shape, DType type, Generator& generator) {
   require(deviation >= 0, "normal: the standard deviation {} is negative", deviation);
-  return randn(shape, type, generator) * deviation + mean;
+  Tensor result = randn(shape, type, generator);
+  return (result *= deviation) += mean;
 }
 
 Tensor randint(int64_t low, int64_t high, const Shape& shape, Generator& generator) {
@@ -108,8 +134,15 @@ Tensor dropout(const Input& x, double p, bool training, Generator& generator) {
   detail::require_floating(x);
   if (!training || p == 0) return x;
   const auto threshold = static_cast<std::uint64_t>(p * 0x1p53);
+  // A part of a batch takes its part of the draws that one process would make.
+  std::optional<Generator> for_part;
+  if (detail::Shard* shard = detail::context.shard;
+      detail::is_partial(x) && &generator == &default_generator() && x.numel() % shard->count == 0) {
+    const int64_t each = x.numel() / shard->count;
+    for_part.emplace(shard->generator.take(each * shard->whole)).take(each * shard->first);
+  }
   const auto factors = [&]<class T>(T kept) {
-    return drawn<T>(x.shape(), generator,
+    return drawn<T>(x.shape(), for_part ? *for_part : generator,
                     [=](std::uint64_t bits) { return kept * static_cast<T>(bits >> 11 >= threshold); });
   };
   const double kept = p < 1 ? 1 / (1 - p) : 0;

@@ -9,6 +9,8 @@ namespace backtape {
 class Generator {
  public:
   explicit Generator(std::uint64_t seed = 0) : state_(scrambled(seed)) {}
+  /// One of a seed's numbered streams, which are independent. Stream 0 is `Generator(seed)`.
+  Generator(std::uint64_t seed, int64_t stream) : Generator(stream == 0 ? seed : ~Generator(seed).peek(stream)) {}
 
   /// The place in the stream.
   std::uint64_t state() const { return state_; }
@@ -49,14 +51,17 @@ class Generator {
 /// The calling thread's generator. Each thread has its own stream, so threads never disturb each other.
 Generator& default_generator();
 
-/// Seeds the calling thread's generator, and those of threads that have not drawn a number yet.
+/// Seeds the calling thread's generator. Threads that have not drawn a number yet take the seed's other streams,
+/// in the order of their first draws.
 void manual_seed(std::uint64_t seed);
+/// Gives the calling thread, and no other, a numbered stream. Threads that each name one draw the same in every run.
+void manual_seed(std::uint64_t seed, int64_t stream);
 
 /// Uniform in [0, 1).
 Tensor rand(const Shape& shape, DType type = kFloat32, Generator& generator = default_generator());
 Tensor rand(const Shape& shape, Generator& generator);
 Tensor rand_like(const Input& x, Generator& generator = default_generator());
-/// Uniform between `low` and `high`.
+/// Uniform in [low, high).
 Tensor uniform(double low, double high, const Shape& shape, DType type = kFloat32,
                Generator& generator = default_generator());
 
@@ -79,6 +84,7 @@ Tensor bernoulli(const Input& probabilities, Generator& generator = default_gene
 
 /// Zeroes each element with probability p, and scales the others by 1 / (1 − p).
 Tensor dropout(const Input& x, double p = 0.5, bool training = true, Generator& generator = default_generator());
+Tensor dropout(const Input& x, std::same_as<bool> auto training) = delete;  // p comes first
 /// `count` indices from each row of weights, which need not sum to 1.
 Tensor multinomial(const Input& weights, int64_t count, bool replacement = false,
                    Generator& generator = default_generator());

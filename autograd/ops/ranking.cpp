@@ -14,36 +14,49 @@ bool is_nan(T value) {
 
 /// Calls `rank(row, indices)` on each contiguous row along an axis, to fill k indices.
 Tensor rank_rows(const Tensor& x, int64_t axis, int64_t k, int64_t cycles_per_element, const auto& rank) {
+  // Rows that `expand` repeats are ranked once, and of elements that it repeats the first k win.
+  const int64_t length = x.strides()[axis] == 0 ? k : x.size(axis);
   const Shape order = detail::order_with_last(x.dim(), axis);
-  const Tensor rows = detail::in_order(x, order);
-  const Shape shape = x.shape().with(axis, k);
+  const Shape shape = detail::compact(x).shape().with(axis, k);
+  const Tensor rows = detail::in_order(detail::alias(x, shape.with(axis, length), x.strides()), order);
   Tensor indices = detail::allocate(shape, detail::strides_in_order(shape, order), kInt64);
-  const int64_t length = x.shape()[axis];
   with_type(x.dtype(), [&]<class T>() {
     kernels::parallel_for(
-        k == 0 ? 0 : indices.numel() / k, cycles_per_element * x.numel(), [&](int64_t begin, int64_t end) {
+        k == 0 ? 0 : indices.numel() / k, cycles_per_element * rows.numel(), [&](int64_t begin, int64_t end) {
           for (int64_t row = begin; row < end; ++row) {
             rank(std::span<const T>(detail::data<T>(rows) + row * length, static_cast<size_t>(length)),
                  detail::data<int64_t>(indices) + row * k);
           }
         });
   });
-  return detail::row_major(indices);
+  const Shape whole = x.shape().with(axis, k);
+  return shape == whole ? detail::row_major(indices) : detail::row_major_copy(indices.expand(whole));
 }
 
-Tensor arg_extreme(const char* name, kernels::Reduction reduction, const Input& x, std::optional<int64_t> named,
+Tensor arg_extreme(const char* name, kernels::Reduction reduction, const Input& x, std::optional<Axis> named,
                    bool keepdim) {
   const OpScope scope(name, x.where);
-  const Tensor values = named && x.dim() > 0 ? x.detach() : x.detach().flatten();
-  const int64_t axis = detail::wrap_axis(named.value_or(0), values.shape());
+  const Tensor distinct = detail::compact(x);
+  const bool is_flat = !named || x.dim() == 0;
+  const int64_t axis = detail::wrap_axis(named.value_or(0), is_flat ? Shape(x.numel()) : x.shape());
+  const Tensor values = is_flat ? distinct.flatten() : Tensor(x);
   require(values.shape()[axis] > 0, "there are no elements along axis {} of {}", axis, x.shape());
   const auto reduce = kernels::of(x.dtype()).reduce_each_row[reduction];
   const Tensor indices = rank_rows(values, axis, 1, 2, [&]<class T>(std::span<const T> row, int64_t* index) {
     T best{};
-    reduce(1, std::ssize(row), row.data(), 0, &best);
+    if (row.size() <= 4096) {
+      reduce(1, std::ssize(row), row.data(), 0, &best);
+    } else {  // threads can share one long row
+      kernels::reduce(reduction, dtype_of<T>, 1, std::ssize(row), 1, std::as_bytes(row).data(),
+                      reinterpret_cast<std::byte*>(&best));
+    }
     *index = (is_nan(best) ? std::ranges::find_if(row, is_nan<T>) : std::ranges::find(row, best)) - row.begin();
   });
-  const Shape kept = named && x.dim() > 0 ? indices.shape() : Shape::filled(x.dim(), 1);
+  if (is_flat) {
+    int64_t& index = *detail::data<int64_t>(indices);
+    index = detail::offset_of(index, distinct.shape(), detail::contiguous_strides(x.shape()));
+  }
+  const Shape kept = is_flat ? Shape::filled(x.dim(), 1) : indices.shape();
   const Shape shape = keepdim ? kept : indices.shape().without(axis);
   return detail::alias(indices, shape, detail::contiguous_strides(shape));
 }
@@ -56,32 +69,32 @@ ValuesAndIndices picked(const Tensor& x, int64_t axis, const Tensor& indices, bo
 
 }  // namespace
 
-Tensor argmax(const Input& x, std::optional<int64_t> axis, bool keepdim) {
+Tensor argmax(const Input& x, std::optional<Axis> axis, Flag keepdim) {
   return arg_extreme("argmax", kernels::Reduction::Max, x, axis, keepdim);
 }
 
-Tensor argmin(const Input& x, std::optional<int64_t> axis, bool keepdim) {
+Tensor argmin(const Input& x, std::optional<Axis> axis, Flag keepdim) {
   return arg_extreme("argmin", kernels::Reduction::Min, x, axis, keepdim);
 }
 
-ValuesAndIndices max(const Input& x, int64_t axis, bool keepdim) {
+ValuesAndIndices max(const Input& x, Axis axis, Flag keepdim) {
   const OpScope scope("max", x.where);
   return picked(x, axis, argmax(x, axis, true), keepdim);
 }
 
-ValuesAndIndices min(const Input& x, int64_t axis, bool keepdim) {
+ValuesAndIndices min(const Input& x, Axis axis, Flag keepdim) {
   const OpScope scope("min", x.where);
   return picked(x, axis, argmin(x, axis, true), keepdim);
 }
 
-ValuesAndIndices topk(const Input& x, int64_t k, int64_t axis, bool largest) {
+ValuesAndIndices topk(const Input& x, int64_t k, Axis axis, Flag largest) {
   const OpScope scope("topk", x.where);
   axis = detail::wrap_axis(axis, x.shape());
   require(k >= 0 && k <= x.shape()[axis], "cannot take {} elements along axis {} of {}", k, axis, x.shape());
   const Tensor indices = rank_rows(x, axis, k, 20, [&]<class T>(std::span<const T> row, int64_t* best) {
     using Item = std::pair<T, int64_t>;
     const auto above = [](T a, T b) { return a > b || (is_nan(a) && !is_nan(b)); };
-    const auto before = [&](const Item& a, const Item& b) {
+    const auto before = [&](const Item& a, const Item& b) -> bool {
       if (above(a.first, b.first)) return largest;
       return above(b.first, a.first) ? !largest : a.second < b.second;
     };
@@ -104,7 +117,7 @@ ValuesAndIndices topk(const Input& x, int64_t k, int64_t axis, bool largest) {
   return picked(x, axis, indices, true);
 }
 
-ValuesAndIndices sort(const Input& x, int64_t axis, bool descending) {
+ValuesAndIndices sort(const Input& x, Axis axis, Flag descending) {
   const OpScope scope("sort", x.where);
   return topk(x, x.size(axis), axis, descending);
 }

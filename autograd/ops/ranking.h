@@ -16,15 +16,15 @@ struct ValuesAndIndices {
 };
 
 /// Without an axis, the index into the flattened tensor.
-Tensor argmax(const Input& x, std::optional<int64_t> axis = {}, bool keepdim = false);
-Tensor argmin(const Input& x, std::optional<int64_t> axis = {}, bool keepdim = false);
+Tensor argmax(const Input& x, std::optional<Axis> axis = {}, Flag keepdim = false);
+Tensor argmin(const Input& x, std::optional<Axis> axis = {}, Flag keepdim = false);
 
 /// The gradient goes to the indexed element alone. `amax` and `amin` reduce several axes.
-ValuesAndIndices max(const Input& x, int64_t axis, bool keepdim = false);
-ValuesAndIndices min(const Input& x, int64_t axis, bool keepdim = false);
+ValuesAndIndices max(const Input& x, Axis axis, Flag keepdim = false);
+ValuesAndIndices min(const Input& x, Axis axis, Flag keepdim = false);
 
 /// The k largest or smallest along an axis, in order.
-ValuesAndIndices topk(const Input& x, int64_t k, int64_t axis = -1, bool largest = true);
-ValuesAndIndices sort(const Input& x, int64_t axis = -1, bool descending = false);
+ValuesAndIndices topk(const Input& x, int64_t k, Axis axis = -1, Flag largest = true);
+ValuesAndIndices sort(const Input& x, Axis axis = -1, Flag descending = false);
 
 }  // namespace backtape

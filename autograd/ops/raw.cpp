@@ -68,6 +68,16 @@ Tensor view(const Tensor& x, const Shape& shape, const Shape& strides, int64_t o
   return result;
 }
 
+Tensor compact(const Tensor& x) {
+  Shape shape = x.shape();
+  for (int64_t axis = 0; axis < x.dim(); ++axis) {
+    if (x.strides()[axis] == 0 && shape[axis] > 1) shape[axis] = 1;
+  }
+  Tensor distinct = alias(x, shape, x.strides());
+  distinct.impl().partial = x.impl().partial;
+  return distinct;
+}
+
 void require_floating(const Tensor& x) {
   require(is_floating(x.dtype()), "needs a float tensor, and got {} {}; convert it with to()", x.dtype(), x.shape());
 }

@@ -66,6 +66,16 @@ Shape order_with_last(int64_t rank, int64_t axis);
 /// A view: an alias that is tied to x's base, so that changes in place reach the base's history.
 Tensor view(const Tensor& x, const Shape& shape, const Shape& strides, int64_t offset = 0);
 
+/// x's distinct elements, without history: each axis that `expand` repeats has size 1 again.
+Tensor compact(const Tensor& x);
+
+/// Within its scope, ops are an op's private arithmetic: nothing records, observes or audits them.
+class [[nodiscard]] Unrecorded {
+  NoGradGuard no_grad_;
+  Override<Observer*> unobserved_{context.observer, nullptr};
+  Override<RuleAudit*> unaudited_{context.audit, nullptr};
+};
+
 /// A contiguous array seen as [outer, length, inner] around one axis.
 struct AroundAxis {
   AroundAxis(const Shape& shape, int64_t axis)

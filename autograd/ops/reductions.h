@@ -8,19 +8,19 @@ namespace backtape {
 using Axes = Shape;
 
 /// With `keepdim`, the reduced axes stay, with size 1. Integers and bools sum to int64.
-Tensor sum(const Input& x, const Axes& axes = {}, bool keepdim = false);
-Tensor mean(const Input& x, const Axes& axes = {}, bool keepdim = false);
+Tensor sum(const Input& x, const Axes& axes = {}, Flag keepdim = false);
+Tensor mean(const Input& x, const Axes& axes = {}, Flag keepdim = false);
 
 /// NaN wins, and ties split the gradient evenly.
-Tensor amax(const Input& x, const Axes& axes = {}, bool keepdim = false);
-Tensor amin(const Input& x, const Axes& axes = {}, bool keepdim = false);
+Tensor amax(const Input& x, const Axes& axes = {}, Flag keepdim = false);
+Tensor amin(const Input& x, const Axes& axes = {}, Flag keepdim = false);
 
 /// Whether every element, or some element, is not 0.
-Tensor all(const Input& x, const Axes& axes = {}, bool keepdim = false);
-Tensor any(const Input& x, const Axes& axes = {}, bool keepdim = false);
+Tensor all(const Input& x, const Axes& axes = {}, Flag keepdim = false);
+Tensor any(const Input& x, const Axes& axes = {}, Flag keepdim = false);
 
 /// log(sum(exp(x))), without overflow.
-Tensor logsumexp(const Input& x, const Axes& axes = {}, bool keepdim = false);
+Tensor logsumexp(const Input& x, const Axes& axes = {}, Flag keepdim = false);
 
 /// For `var` and `std`.
 struct VarianceOptions {
@@ -32,10 +32,10 @@ Tensor var(const Input& x, const Axes& axes = {}, VarianceOptions options = {});
 Tensor std(const Input& x, const Axes& axes = {}, VarianceOptions options = {});
 
 /// The vector p-norm, for any p above 0, INFINITY included. Its gradient at zero is 0.
-Tensor norm(const Input& x, double p = 2, const Axes& axes = {}, bool keepdim = false);
+Tensor norm(const Input& x, double p = 2, const Axes& axes = {}, Flag keepdim = false);
 
 /// Running sums along an axis.
-Tensor cumsum(const Input& x, int64_t axis);
+Tensor cumsum(const Input& x, Axis axis);
 
 /// Undoes broadcasting: sums x down to a shape that broadcasts to its own.
 Tensor sum_to(const Input& x, const Shape& shape);

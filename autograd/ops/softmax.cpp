@@ -39,15 +39,15 @@ Tensor normalized(const char* name, const Input& x, int64_t axis, bool log) {
     kernels::of(x.dtype()).softmax(count, x.shape()[axis], data(rows) + at, data(result) + at, log);
   });
   Saved y = save(result);
-  return record(name, std::move(result), wrt(x, [y = std::move(y), axis, log](const Tensor& grad) {
-                  return input_gradient(grad, *y, axis, log);
-                }));
+  return detail::record_builtin(name, std::move(result), wrt(x, [y = std::move(y), axis, log](const Tensor& grad) {
+                                  return input_gradient(grad, *y, axis, log);
+                                }));
 }
 
 }  // namespace
 
-Tensor softmax(const Input& x, int64_t axis) { return normalized("softmax", x, axis, false); }
-Tensor log_softmax(const Input& x, int64_t axis) { return normalized("log_softmax", x, axis, true); }
+Tensor softmax(const Input& x, Axis axis) { return normalized("softmax", x, axis, false); }
+Tensor log_softmax(const Input& x, Axis axis) { return normalized("log_softmax", x, axis, true); }
 
 Tensor softmax_surprise(const Input& logits, const Tensor& labels) {
   const OpScope scope("softmax_surprise", logits.where);
@@ -64,11 +64,11 @@ Tensor softmax_surprise(const Input& logits, const Tensor& labels) {
     kernels::of(x.dtype()).softmax_surprise(count, classes, data(x) + at, data<int64_t>(picks) + first,
                                             data(result) + at / classes, data(slopes) + at);
   });
-  return record("softmax_surprise", std::move(result),
-                wrt(logits, [x = save(logits), picks = save(picks), slopes = save(slopes)](const Tensor& grad) {
-                  return (is_grad_enabled() ? softmax(*x, 1) - one_hot(*picks, x->size(1)) : *slopes) *
-                         grad.unsqueeze(1);
-                }));
+  return detail::record_builtin(
+      "softmax_surprise", std::move(result),
+      wrt(logits, [x = save(logits), picks = save(picks), slopes = save(slopes)](const Tensor& grad) {
+        return (is_grad_enabled() ? softmax(*x, 1) - one_hot(*picks, x->size(1)) : *slopes) * grad.unsqueeze(1);
+      }));
 }
 
 }  // namespace backtape

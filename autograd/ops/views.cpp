@@ -1,5 +1,6 @@
 #include <backtape/autograd/ops.h>
 #include <backtape/autograd/ops/raw.h>
+#include <backtape/autograd/region.h>
 
 #include <algorithm>
 
@@ -43,29 +44,72 @@ std::optional<Shape> strides_for(const Tensor& x, const Shape& sizes) {
   return strides;
 }
 
-/// Records a view of part of x. Its gradient is zeros, with the upstream gradient in that part.
-template <class Part>
-Tensor record_part(const char* name, const Tensor& x, Tensor result, Part part) {
-  return record(name, std::move(result), wrt(x, [shape = x.shape(), part](const Tensor& grad) {
-                  Tensor whole = zeros(shape, grad.dtype());
-                  part(whole).copy_(grad);
-                  return whole;
-                }));
+struct ReshapeRule {
+  Shape from;
+
+  void operator()(BackwardStep& step) const { step.give(0, reshape(step.grad(), from)); }
+  bool locate(detail::Region& box) const {
+    const auto long_axes = [](const Shape& shape) {
+      Shape sizes;
+      for (const int64_t size : shape) {
+        if (size != 1) sizes.push_back(size);
+      }
+      return sizes;
+    };
+    // Row-major places stay the same, but a range may now run over the end of an axis.
+    if (box.shape.numel() > 1 && long_axes(from).size() > 1 && long_axes(from) != long_axes(box.whole)) return false;
+    box.whole = from;
+    return true;
+  }
+};
+
+struct PermuteRule {
+  Shape inverse;
+
+  void operator()(BackwardStep& step) const { step.give(0, permute(step.grad(), inverse)); }
+  bool locate(detail::Region& box) const {
+    detail::Region all{{}, {}, box.whole, detail::strides_in_order(box.whole, inverse)};
+    for (const int64_t axis : inverse) all.whole.push_back(box.whole[axis]);
+    box = box.within(all);
+    return true;
+  }
+};
+
+/// Records the view of x that `box` describes for any strides of x.
+Tensor record_box(const char* name, const Tensor& x, const auto& box) {
+  const detail::Region own = box(x.strides());
+  Tensor result = detail::view(x, own.shape, own.strides, own.offset);
+  const Tensor* const inputs[] = {&x};
+  if (detail::wants_entry({&result, 1}, inputs)) {
+    detail::add_entry(name, {&result, 1}, inputs, detail::RegionRule{box(detail::contiguous_strides(x.shape()))});
+  }
+  return result;
+}
+
+/// A row-major copy. If it was we who chose x's memory order, PyTorch's would be row-major and need no copy.
+Tensor copy_in_place_of_view(const Tensor& x, bool is_users_call) {
+  Tensor copy = detail::row_major_copy(x);
+  const detail::TensorImpl& base = x.impl().base ? *x.impl().base.get() : x.impl();
+  if (is_users_call && !base.contiguous) detail::stand_in_for_view(copy, x);
+  return copy;
+}
+
+Tensor reshaped(const Tensor& x, const Shape& shape, bool is_users_call) {
+  const std::optional<Shape> strides = strides_for(x, shape);
+  Tensor result =
+      strides ? detail::view(x, shape, *strides)
+              : detail::alias(copy_in_place_of_view(x, is_users_call), shape, detail::contiguous_strides(shape));
+  return detail::record_builtin("reshape", std::move(result), {&x}, ReshapeRule{x.shape()});
 }
 
 }  // namespace
 
 Tensor reshape(const Input& x, const Shape& sizes) {
   const OpScope scope("reshape", x.where);
-  const Shape shape = with_inferred_size(x.shape(), sizes);
-  const std::optional<Shape> strides = strides_for(x, shape);
-  Tensor result = strides ? detail::view(x, shape, *strides)
-                          : detail::alias(detail::row_major(x), shape, detail::contiguous_strides(shape));
-  return record("reshape", std::move(result),
-                wrt(x, [from = x.shape()](const Tensor& grad) { return reshape(grad, from); }));
+  return reshaped(x, with_inferred_size(x.shape(), sizes), scope.is_outermost());
 }
 
-Tensor flatten(const Input& x, int64_t first, int64_t last) {
+Tensor flatten(const Input& x, Axis first, Axis last) {
   const OpScope scope("flatten", x.where);
   if (x.dim() == 0) return flatten(reshape(x, {1}), first, last);
   const int64_t begin = wrap_axis(first, x.shape());
@@ -73,7 +117,7 @@ Tensor flatten(const Input& x, int64_t first, int64_t last) {
   require(begin < end, "axis {} comes after axis {} in {}", first, last, x.shape());
   Shape shape = x.shape().with(begin, x.shape().part(begin, end).numel());
   for (int64_t axis = end - 1; axis > begin; --axis) shape = shape.without(axis);
-  return reshape(x, shape);
+  return reshaped(x, shape, scope.is_outermost());
 }
 
 Tensor permute(const Input& x, const Shape& axes) {
@@ -89,21 +133,20 @@ Tensor permute(const Input& x, const Shape& axes) {
     shape.push_back(x.shape()[axis]);
     strides.push_back(x.strides()[axis]);
   }
-  return record("permute", detail::view(x, shape, strides),
-                wrt(x, [inverse](const Tensor& grad) { return permute(grad, inverse); }));
+  return detail::record_builtin("permute", detail::view(x, shape, strides), {&x}, PermuteRule{inverse});
 }
 
-Tensor transpose(const Input& x, int64_t a, int64_t b) {
+Tensor transpose(const Input& x, Axis a, Axis b) {
   const OpScope scope("transpose", x.where);
   const auto swapped = [i = wrap_axis(a, x.shape()), j = wrap_axis(b, x.shape())](Shape list) {
     std::swap(list[i], list[j]);
     return list;
   };
-  return record("transpose", detail::view(x, swapped(x.shape()), swapped(x.strides())),
-                wrt(x, [a, b](const Tensor& grad) { return transpose(grad, a, b); }));
+  return detail::record_builtin("transpose", detail::view(x, swapped(x.shape()), swapped(x.strides())), {&x},
+                                PermuteRule{swapped(detail::order_with_last(x.dim(), x.dim() - 1))});
 }
 
-Tensor squeeze(const Input& x, std::optional<int64_t> axis) {
+Tensor squeeze(const Input& x, std::optional<Axis> axis) {
   const OpScope scope("squeeze", x.where);
   const int64_t only = axis ? wrap_axis(*axis, x.shape(), x.dim() == 0 ? 1 : 0) : -1;
   Shape shape;
@@ -113,7 +156,7 @@ Tensor squeeze(const Input& x, std::optional<int64_t> axis) {
   return reshape(x, shape);
 }
 
-Tensor unsqueeze(const Input& x, int64_t axis) {
+Tensor unsqueeze(const Input& x, Axis axis) {
   const OpScope scope("unsqueeze", x.where);
   return reshape(x, x.shape().inserted(wrap_axis(axis, x.shape(), 1), 1));
 }
@@ -125,11 +168,11 @@ Tensor expand(const Input& x, const Shape& sizes) {
     if (shape[shape.size() - back] == -1) shape[shape.size() - back] = x.size(-back);
   }
   shape.numel();  // refuses negative and huge sizes
-  return record("expand", detail::view(x, shape, detail::broadcast_strides(x.shape(), x.strides(), shape)),
-                wrt(x, unchanged));
+  return detail::record_builtin(
+      "expand", detail::view(x, shape, detail::broadcast_strides(x.shape(), x.strides(), shape)), wrt(x, unchanged));
 }
 
-Tensor slice(const Input& x, int64_t axis, std::optional<int64_t> start, std::optional<int64_t> stop, int64_t step) {
+Tensor slice(const Input& x, Axis axis, std::optional<int64_t> start, std::optional<int64_t> stop, int64_t step) {
   const OpScope scope("slice", x.where);
   require(step > 0, "the step must be positive, and is {}; flip reverses an axis", step);
   axis = wrap_axis(axis, x.shape());
@@ -138,51 +181,55 @@ Tensor slice(const Input& x, int64_t axis, std::optional<int64_t> start, std::op
   const int64_t begin = bounded(start.value_or(0));
   const int64_t end = std::max(begin, bounded(stop.value_or(size)));
   step = std::min(step, size + 1);
-  const int64_t stride = x.strides()[axis];
-  Tensor result = detail::view(x, x.shape().with(axis, detail::ceil_div(end - begin, step)),
-                               x.strides().with(axis, stride * step), begin < end ? begin * stride : 0);
-  return record_part("slice", x, std::move(result),
-                     [=](const Tensor& whole) { return slice(whole, axis, begin, end, step); });
+  return record_box("slice", x, [&](const Shape& strides) -> detail::Region {
+    return {x.shape(),
+            {},
+            x.shape().with(axis, detail::ceil_div(end - begin, step)),
+            strides.with(axis, strides[axis] * step),
+            begin < end ? begin * strides[axis] : 0};
+  });
 }
 
-Tensor select(const Input& x, int64_t axis, int64_t index) {
+Tensor select(const Input& x, Axis axis, int64_t index) {
   const OpScope scope("select", x.where);
   axis = wrap_axis(axis, x.shape());
   const int64_t size = x.shape()[axis];
   require(index >= -size && index < size, "index {} is out of range for axis {} of {}", index, axis, x.shape());
-  const int64_t offset = (index < 0 ? index + size : index) * x.strides()[axis];
-  return record_part("select", x, detail::view(x, x.shape().without(axis), x.strides().without(axis), offset),
-                     [=](const Tensor& whole) { return select(whole, axis, index); });
+  return record_box("select", x, [&](const Shape& strides) -> detail::Region {
+    return {x.shape(),
+            {},
+            x.shape().without(axis),
+            strides.without(axis),
+            (index < 0 ? index + size : index) * strides[axis]};
+  });
 }
 
 Tensor contiguous(const Input& x) {
   const OpScope scope("contiguous", x.where);
   if (x.is_contiguous()) return x;
-  return record("contiguous", detail::row_major(x), wrt(x, unchanged));
+  return detail::record_builtin("contiguous", copy_in_place_of_view(x, scope.is_outermost()), wrt(x, unchanged));
 }
 
 Tensor clone(const Input& x) {
   const OpScope scope("clone", x.where);
-  return record("clone", detail::copy_of(x), wrt(x, unchanged));
+  return detail::record_builtin("clone", detail::copy_of(x), wrt(x, unchanged));
 }
 
 Tensor to(const Input& x, DType type) {
   const OpScope scope("to", x.where);
   if (x.dtype() == type) return x;
-  return record("to", detail::map(type, {kernels::of(x.dtype()).cast_to[type]}, x), wrt(x, unchanged));
+  return detail::record_builtin("to", detail::map(type, {kernels::of(x.dtype()).cast_to[type]}, x), wrt(x, unchanged));
 }
 
 Tensor Tensor::reshape(const Shape& sizes, Location where) const { return backtape::reshape({*this, where}, sizes); }
-Tensor Tensor::flatten(int64_t first, int64_t last, Location where) const {
+Tensor Tensor::flatten(Axis first, Axis last, Location where) const {
   return backtape::flatten({*this, where}, first, last);
 }
-Tensor Tensor::transpose(int64_t a, int64_t b, Location where) const {
-  return backtape::transpose({*this, where}, a, b);
-}
+Tensor Tensor::transpose(Axis a, Axis b, Location where) const { return backtape::transpose({*this, where}, a, b); }
 Tensor Tensor::mT(Location where) const { return transpose(-2, -1, where); }
 Tensor Tensor::permute(const Shape& axes, Location where) const { return backtape::permute({*this, where}, axes); }
-Tensor Tensor::squeeze(int64_t axis, Location where) const { return backtape::squeeze({*this, where}, axis); }
-Tensor Tensor::unsqueeze(int64_t axis, Location where) const { return backtape::unsqueeze({*this, where}, axis); }
+Tensor Tensor::squeeze(Axis axis, Location where) const { return backtape::squeeze({*this, where}, axis); }
+Tensor Tensor::unsqueeze(Axis axis, Location where) const { return backtape::unsqueeze({*this, where}, axis); }
 Tensor Tensor::expand(const Shape& sizes, Location where) const { return backtape::expand({*this, where}, sizes); }
 Tensor Tensor::contiguous(Location where) const { return backtape::contiguous({*this, where}); }
 Tensor Tensor::clone(Location where) const { return backtape::clone({*this, where}); }

@@ -8,29 +8,30 @@
 
 namespace backtape {
 
-/// One size may be −1. It copies only if no strides can describe the new shape.
+/// One size may be −1. It copies only if no strides can describe the new shape. Where PyTorch would not have copied,
+/// as for a layer's weight, the copy refuses changes while x lives. So do those of `flatten` and `contiguous`.
 Tensor reshape(const Input& x, const Shape& sizes);
 /// Merges the axes from `first` to `last`.
-Tensor flatten(const Input& x, int64_t first = 0, int64_t last = -1);
+Tensor flatten(const Input& x, Axis first = 0, Axis last = -1);
 
 /// The axes in the given order.
 Tensor permute(const Input& x, const Shape& axes);
 /// Swaps two axes.
-Tensor transpose(const Input& x, int64_t a, int64_t b);
+Tensor transpose(const Input& x, Axis a, Axis b);
 
 /// Removes every axis of size 1, or the given axis if it has size 1.
-Tensor squeeze(const Input& x, std::optional<int64_t> axis = {});
+Tensor squeeze(const Input& x, std::optional<Axis> axis = {});
 /// Adds an axis of size 1.
-Tensor unsqueeze(const Input& x, int64_t axis);
+Tensor unsqueeze(const Input& x, Axis axis);
 
 /// Repeats axes of size 1, and adds axes in front; −1 keeps a size.
 Tensor expand(const Input& x, const Shape& sizes);
 
 /// Python's `start:stop:step` along an axis, for a positive step.
-Tensor slice(const Input& x, int64_t axis, std::optional<int64_t> start, std::optional<int64_t> stop = {},
+Tensor slice(const Input& x, Axis axis, std::optional<int64_t> start, std::optional<int64_t> stop = {},
              int64_t step = 1);
 /// One index along an axis, which goes.
-Tensor select(const Input& x, int64_t axis, int64_t index);
+Tensor select(const Input& x, Axis axis, int64_t index);
 
 /// x itself if it is row-major, or else such a copy.
 Tensor contiguous(const Input& x);

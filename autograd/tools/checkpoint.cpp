@@ -1,6 +1,7 @@
 #include <backtape/autograd/ops/random.h>
 #include <backtape/autograd/ops/raw.h>
 #include <backtape/autograd/saved.h>
+#include <backtape/autograd/shard.h>
 #include <backtape/autograd/tools/checkpoint.h>
 
 namespace backtape {
@@ -22,20 +23,25 @@ class Recomputation : public detail::Keeper, public std::enable_shared_from_this
     const detail::Override keeping(detail::keeper, this);
     Tensor result = function_(inputs);
     fingerprint_ = fingerprint(result);
+    for (const auto& weak : slots_) {
+      if (const auto slot = weak.lock()) *slot = {};
+    }
+    has_values_ = false;
     return result;
   }
 
   std::function<Tensor()> keep(Saved elements) override {
-    if (detail::context.recomputing == this) {
-      if (const auto slot = filled_ < slots_.size() ? slots_[filled_].lock() : nullptr) *slot = std::move(elements);
+    // Each rule owns its slots, so recomputed values go one by one as backward passes. They are full while the
+    // function runs, since it may take a gradient itself.
+    auto slot = std::make_shared<Saved>(elements);
+    if (is_running_again_) {
+      if (const auto first = filled_ < slots_.size() ? slots_[filled_].lock() : nullptr) *first = std::move(elements);
       ++filled_;
-      return {};
+    } else {
+      slots_.push_back(slot);
     }
-    // Each rule owns its slots, so recomputed values go one by one as backward passes.
-    auto slot = std::make_shared<Saved>();
-    slots_.push_back(slot);
     return [self = shared_from_this(), slot] {
-      if (!self->recomputed_) self->run_again();
+      if (!self->has_values_ && !self->is_running_again_) self->run_again();
       const NoGradGuard without_history;
       return **slot;
     };
@@ -49,20 +55,26 @@ class Recomputation : public detail::Keeper, public std::enable_shared_from_this
     const detail::Override keeping(detail::keeper, this);
     const detail::Override again(detail::context.recomputing, this);
     const detail::Override same_draws(default_generator(), generator_);
+    Generator alone;
+    const detail::Override same_masks(detail::context.shard != nullptr ? detail::context.shard->generator : alone,
+                                      shards_generator_);
+    const detail::Override running(is_running_again_, true);
     filled_ = 0;
     require(fingerprint(function_(inputs)) == fingerprint_ && filled_ == slots_.size(),
             "the function in a checkpoint gave another result when it ran again; did its weights or mode change, "
             "or does it draw from a Generator of its own?");
-    recomputed_ = true;
+    has_values_ = true;
   }
 
   TensorFunction function_;
   std::vector<std::pair<Saved, bool>> inputs_;
   Generator generator_ = default_generator();
+  Generator shards_generator_ = detail::context.shard != nullptr ? detail::context.shard->generator : Generator();
   size_t fingerprint_ = 0;
   std::vector<std::weak_ptr<Saved>> slots_;
   size_t filled_ = 0;
-  bool recomputed_ = false;
+  bool has_values_ = true;
+  bool is_running_again_ = false;
 };
 
 }  // namespace

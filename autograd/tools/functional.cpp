@@ -4,6 +4,7 @@
 #include <backtape/autograd/tools/tape_views.h>
 
 #include <algorithm>
+#include <set>
 
 namespace backtape {
 namespace {
@@ -12,16 +13,16 @@ namespace {
 class Call {
  public:
   Call(const TensorFunction& function, const Tensors& given) {
-    std::vector<const detail::Entry*> own_leaves;
+    std::set<const detail::Entry*> own_leaves;
     for (const Tensor& input : given) {
       const bool continues = was_recording_ && input.requires_grad();
       inputs.push_back(continues ? input.reshape(input.shape()) : input.detach().requires_grad_());
-      if (!continues) own_leaves.push_back(inputs.back().impl().edge.entry.get());
+      if (!continues) own_leaves.insert(inputs.back().impl().edge.entry.get());
     }
     output = function(inputs);
     differentiable_ =
         was_recording_ && std::ranges::any_of(detail::entries_of(output), [&](const detail::Entry* entry) {
-          return entry->is_leaf() && std::ranges::count(own_leaves, entry) == 0;
+          return entry->is_leaf() && !own_leaves.contains(entry);
         });
   }
 

@@ -48,7 +48,11 @@ GradcheckReport gradcheck(const TensorFunction& function, const Tensors& inputs,
     };
     const std::vector<double> analytic = [&] {
       const NoGradGuard plain_result;
-      return jacobian(of_input, point[i]).to_vector<double>();
+      try {
+        return jacobian(of_input, point[i]).to_vector<double>();
+      } catch (const DerivativeError&) {
+        return std::vector<double>(shape.numel() * point[i].numel(), NAN);
+      }
     }();
     const int64_t count = point[i].numel();
     for (int64_t element = 0; element < count; ++element) {

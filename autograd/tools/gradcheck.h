@@ -17,7 +17,7 @@ struct [[nodiscard]] GradcheckReport {
   std::size_t input = 0;
   Shape input_element;
   Shape output_element;
-  double analytic = 0;
+  double analytic = 0;  ///< NaN for a rule that cannot be differentiated again.
   double numeric = 0;
 
   explicit operator bool() const { return passed; }

@@ -8,31 +8,49 @@
 
 namespace backtape {
 
-/// An Eigen::Map with any strides.
+/// An Eigen::Map with any strides, which keeps its tensor alive.
 template <class Matrix>
-using EigenView = Eigen::Map<Matrix, Eigen::Unaligned, Eigen::Stride<Eigen::Dynamic, Eigen::Dynamic>>;
+class EigenView : public Eigen::Map<Matrix, Eigen::Unaligned, Eigen::Stride<Eigen::Dynamic, Eigen::Dynamic>> {
+  using Map = Eigen::Map<Matrix, Eigen::Unaligned, Eigen::Stride<Eigen::Dynamic, Eigen::Dynamic>>;
+  using T = typename Matrix::Scalar;
 
-namespace detail {
-template <class T, class Matrix>
-EigenView<Matrix> eigen_view(const Tensor& x) {
-  require(x.dtype() == dtype_of<T> && (x.dim() == 1 || x.dim() == 2),
-          "Eigen cannot see a {} {} tensor as a matrix of {}", x.dtype(), x.shape(), dtype_of<T>);
-  const bool is_vector = x.dim() == 1;
-  return {data<T>(x), x.size(0), is_vector ? 1 : x.size(1), {is_vector ? x.size(0) : x.strides()[1], x.strides()[0]}};
-}
-}  // namespace detail
+ public:
+  explicit EigenView(const Tensor& x) : Map(map_of(x)), tensor_(x.detach()) {}
+  EigenView(const EigenView&) = default;
+  ~EigenView() = default;
+  /// Assignment writes the elements.
+  using Map::operator=;
+  EigenView& operator=(const EigenView& other) {
+    Map::operator=(other);
+    return *this;
+  }
 
-/// A matrix, or a vector as a column, without a copy. The tensor must outlive the view.
+ private:
+  static Map map_of(const Tensor& x) {
+    require(x.dtype() == dtype_of<T> && (x.dim() == 1 || x.dim() == 2),
+            "Eigen cannot see a {} {} tensor as a matrix of {}", x.dtype(), x.shape(), dtype_of<T>);
+    x.note_read();
+    const bool is_vector = x.dim() == 1;
+    return {detail::data<T>(x),
+            x.size(0),
+            is_vector ? 1 : x.size(1),
+            {is_vector ? x.size(0) : x.strides()[1], x.strides()[0]}};
+  }
+
+  Tensor tensor_;
+};
+
+/// A matrix, or a vector as a column, without a copy.
 template <Element T>
 EigenView<const Eigen::MatrixX<T>> as_eigen(const Tensor& x) {
-  return detail::eigen_view<T, const Eigen::MatrixX<T>>(x);
+  return EigenView<const Eigen::MatrixX<T>>(x);
 }
 
 /// The same for writing. It counts as a change in place, which the tape does not record.
 template <Element T>
 EigenView<Eigen::MatrixX<T>> as_mutable_eigen(const Tensor& x) {
-  x.mark_changed();
-  return detail::eigen_view<T, Eigen::MatrixX<T>>(x);
+  x.begin_change();
+  return EigenView<Eigen::MatrixX<T>>(x);
 }
 
 /// A copy of any matrix, array or expression. Eigen's vectors give one axis.

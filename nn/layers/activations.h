@@ -44,11 +44,11 @@ struct LeakyReLU : TunedActivation<LeakyReLU, double, leaky_relu> {
 struct ELU : TunedActivation<ELU, double, elu> {
   explicit ELU(double alpha = 1) : TunedActivation(alpha) {}
 };
-struct Softmax : TunedActivation<Softmax, int64_t, softmax> {
-  explicit Softmax(int64_t axis) : TunedActivation(axis) {}
+struct Softmax : TunedActivation<Softmax, Axis, softmax> {
+  explicit Softmax(Axis axis) : TunedActivation(axis) {}
 };
-struct LogSoftmax : TunedActivation<LogSoftmax, int64_t, log_softmax> {
-  explicit LogSoftmax(int64_t axis) : TunedActivation(axis) {}
+struct LogSoftmax : TunedActivation<LogSoftmax, Axis, log_softmax> {
+  explicit LogSoftmax(Axis axis) : TunedActivation(axis) {}
 };
 
 /// Passes its input on.

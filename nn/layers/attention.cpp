@@ -1,4 +1,5 @@
 #include <backtape/autograd/ops.h>
+#include <backtape/autograd/ops/raw.h>
 #include <backtape/nn/init.h>
 #include <backtape/nn/layers/attention.h>
 
@@ -19,16 +20,26 @@ MultiheadAttention::MultiheadAttention(int64_t width, int64_t heads, MultiheadOp
   if (options.bias) init::zeros_(out_proj.bias);
 }
 
-Tensor MultiheadAttention::added_scores(const AttentionMasks& masks, int64_t batch) const {
+Tensor MultiheadAttention::added_scores(const AttentionMasks& masks, int64_t batch, int64_t queries,
+                                        int64_t keys) const {
   const auto added = [](const Tensor& mask) {
     require(mask.dtype() == kBool || is_floating(mask.dtype()), "the {} mask must be bool or float, not {}",
             mask.shape(), mask.dtype());
-    return mask.dtype() == kBool ? where(mask, -INFINITY, 0.0) : mask;
+    if (mask.requires_grad()) return mask;
+    return mask.dtype() == kBool ? where(detail::compact(mask), -INFINITY, 0.0) : detail::compact(mask);
   };
-  Tensor scores = masks.attn_mask.defined() ? added(masks.attn_mask) : Tensor();
-  if (scores.defined() && scores.dim() == 3) scores = scores.reshape({batch, heads_, scores.size(1), scores.size(2)});
-  if (!masks.key_padding_mask.defined()) return scores;
-  const Tensor padding = added(masks.key_padding_mask).reshape({batch, 1, 1, masks.key_padding_mask.size(-1)});
+  Tensor scores;
+  if (const Tensor& mask = masks.attn_mask; mask.defined()) {
+    const Shape each_head = {batch * heads_, queries, keys};
+    require(mask.shape() == each_head || mask.shape() == each_head.without(0),
+            "attn_mask has the shape {}, not {} or {}", mask.shape(), each_head.without(0), each_head);
+    scores = added(mask.dim() == 3 ? mask.reshape({batch, heads_, queries, keys}) : mask);
+  }
+  const Tensor& mask = masks.key_padding_mask;
+  if (!mask.defined()) return scores;
+  require(mask.shape() == Shape(batch, keys) || (batch == 1 && mask.shape() == Shape(keys)),
+          "key_padding_mask has the shape {}, not {}", mask.shape(), Shape(batch, keys));
+  const Tensor padding = added(mask.reshape({batch, 1, 1, keys}));
   return scores.defined() ? scores + padding : padding;
 }
 
@@ -40,7 +51,7 @@ Tensor MultiheadAttention::forward(const Tensor& query, const Tensor& key, const
   const int64_t width = in_proj_weight.size(1);
   std::array<Tensor, 3> projected = {query, key, value};
   if (&query.impl() == &key.impl() && &query.impl() == &value.impl()) {
-    std::ranges::move(split(linear(query, in_proj_weight, in_proj_bias), width, -1), projected.begin());
+    std::ranges::move(detail::equal_parts(linear(query, in_proj_weight, in_proj_bias), 3, -1), projected.begin());
   } else {
     for (int64_t i = 0; i < 3; ++i) {
       const Slice part(i * width, (i + 1) * width);
@@ -57,7 +68,8 @@ Tensor MultiheadAttention::forward(const Tensor& query, const Tensor& key, const
           query.shape(), key.shape());
   const Tensor mixed = scaled_dot_product_attention(
       projected[0], projected[1], projected[2],
-      {added_scores(masks, projected[0].size(0)), is_training() ? options_.dropout : 0, masks.is_causal});
+      {added_scores(masks, projected[0].size(0), projected[0].size(2), projected[1].size(2)),
+       is_training() ? options_.dropout : 0, masks.is_causal});
   return out_proj(mixed.permute(batch_first ? Shape(0, 2, 1, 3) : Shape(2, 0, 1, 3)).reshape(query.shape()));
 }
 

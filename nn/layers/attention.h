@@ -41,7 +41,7 @@ class MultiheadAttention : public BuiltInLayer<MultiheadAttention> {
 
  private:
   std::string settings() const override { return fmt::format("{}, {}", in_proj_weight.size(1), heads_); }
-  Tensor added_scores(const AttentionMasks& masks, int64_t batch) const;
+  Tensor added_scores(const AttentionMasks& masks, int64_t batch, int64_t queries, int64_t keys) const;
 
   int64_t heads_;
   MultiheadOptions options_;

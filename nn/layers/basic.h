@@ -27,7 +27,7 @@ class Linear : public BuiltInLayer<Linear> {
 /// Merges the axes from `first` to `last`: by default, all but the batch.
 class Flatten : public BuiltInLayer<Flatten> {
  public:
-  explicit Flatten(int64_t first = 1, int64_t last = -1) : Layer(first, last), first_(first), last_(last) {}
+  explicit Flatten(Axis first = 1, Axis last = -1) : Layer(first, last), first_(first), last_(last) {}
   Tensor forward(const Tensor& x) const { return x.flatten(first_, last_); }
 
  private:

@@ -8,18 +8,18 @@ namespace {
 /// One layer in one direction, over [steps, batch, features].
 Sequence<LSTMState> run_lstm(const Tensor& x, const CellWeights& weights, const LSTMState& start) {
   const Tensor bias = weights.input_bias->defined() ? *weights.input_bias + *weights.hidden_bias : Tensor();
-  const std::vector<Tensor> states =
-      unbind(lstm_recurrence(linear(x, *weights.input, bias), *weights.hidden, start.h, start.c));
+  const auto states =
+      detail::slices_of(lstm_recurrence(linear(x, *weights.input, bias), *weights.hidden, start.h, start.c));
   return {states[0], {states[0][-1], states[1][-1]}};
 }
 
 /// The gates come in PyTorch's order: reset, update, candidate.
 Sequence<LSTMState> run_gru(const Tensor& x, const CellWeights& weights, const LSTMState& start) {
-  std::vector<Tensor> steps = unbind(linear(x, *weights.input, *weights.input_bias));
+  pool::Vector<Tensor> steps = detail::slices_of(linear(x, *weights.input, *weights.input_bias));
   Tensor h = start.h;
   for (Tensor& step : steps) {
-    const std::vector<Tensor> from_input = chunk(step, 3, 1);
-    const std::vector<Tensor> from_state = chunk(linear(h, *weights.hidden, *weights.hidden_bias), 3, 1);
+    const auto from_input = detail::equal_parts(step, 3, 1);
+    const auto from_state = detail::equal_parts(linear(h, *weights.hidden, *weights.hidden_bias), 3, 1);
     const Tensor candidate = tanh(from_input[2] + sigmoid(from_input[0] + from_state[0]) * from_state[2]);
     step = h = candidate + sigmoid(from_input[1] + from_state[1]) * (h - candidate);
   }
@@ -48,8 +48,8 @@ RecurrentStack::RecurrentStack(int64_t gates, int64_t inputs, int64_t hidden, co
 std::string RecurrentStack::settings() const { return fmt::format("{}, {}", cells_[0].input->size(1), hidden_); }
 
 Sequence<LSTMState> RecurrentStack::run(const Tensor& x, const LSTMState& start, bool training) const {
-  require((x.dim() == 2 || x.dim() == 3) && x.numel() > 0, "takes a sequence with two or three axes, not {}",
-          x.shape());
+  require((x.dim() == 2 || x.dim() == 3) && x.size(x.dim() == 3 && options_.batch_first ? 1 : 0) > 0,
+          "takes a sequence with two or three axes and at least one step, not {}", x.shape());
   Tensor input = x.dim() == 2 ? x.unsqueeze(1) : options_.batch_first ? x.transpose(0, 1) : x;
   const Shape batched = {cells_.size(), input.size(1), hidden_};
   const Shape state_shape = x.dim() == 2 ? batched.without(1) : batched;
@@ -61,9 +61,9 @@ Sequence<LSTMState> RecurrentStack::run(const Tensor& x, const LSTMState& start,
   };
   const LSTMState first = {first_state(start.h), first_state(start.c)};
 
-  std::vector<Tensor> last_h;
-  std::vector<Tensor> last_c;
-  std::vector<Tensor> layer_outputs;
+  pool::Vector<Tensor> last_h;
+  pool::Vector<Tensor> last_c;
+  pool::Vector<Tensor> layer_outputs;
   for (int64_t cell = 0; cell < std::ssize(cells_); ++cell) {
     const bool reversed = options_.bidirectional && cell % 2 == 1;
     const auto in_turn = [&](const Tensor& steps) { return reversed ? flip(steps, {0}) : steps; };

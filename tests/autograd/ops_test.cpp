@@ -65,6 +65,17 @@ void expect_alike(const Tensors& found, const Tensors& expected, double toleranc
   for (size_t i = 0; i < found.size(); ++i) EXPECT_MATCH(found[i], expected[i], tolerance) << "in result " << i;
 }
 
+/// Sizes that give the first input about side² elements.
+Sizes grown(const Row& row, int64_t side) {
+  const auto elements = [&](Sizes sizes) { return draws_for(row, sizes)[0].shape.numel(); };
+  if (elements({11, 11, 11}) >= 11 * elements({1, 11, 1}) && elements({11, 11, 11}) >= 11 * elements({11, 1, 1})) {
+    return for_benchmark(row, {side, side, 67});
+  }
+  // It has one long axis.
+  const bool is_r = elements({11, 1, 1}) > elements({1, 1, 1});
+  return is_r ? Sizes{side * side / elements({1, 1, 1}), 3, 3} : Sizes{3, side * side / elements({1, 1, 1}), 3};
+}
+
 struct Op : testing::TestWithParam<size_t> {
   const Row& row = rows()[GetParam()];
   const std::vector<Case> cases = cases_of(row);
@@ -100,11 +111,38 @@ TEST_P(Op, AgreesWithPyTorchInEveryShapeLayoutAndType) {
 }
 
 TEST_P(Op, IgnoresTheThreadCount) {
-  const Tensors inputs = make_inputs(cases.back().draws, kFloat32);
+  // The inputs grow until the op itself, forward or backward, is shared out.
+  const int64_t before = kernels::shares_offered();
   const Threads one(1);
-  const Tensors alone = results_of(row, inputs);
-  const Threads three(3);
-  for (size_t i = 0; const Tensor& result : results_of(row, inputs)) EXPECT_TRUE(identical(result, alone[i++]));
+  std::vector<Draw> draws = cases.back().draws;
+  for (int64_t side = 301; kernels::shares_offered() == before && side < 5000; side = 2 * side + 1) {
+    const Tensors inputs = make_inputs(draws, kFloat32);
+    const Tensor alone = row.run(inputs);
+    const Tensors upstream = {Draw{alone.shape(), -2, 2, '%'}.make(100, kFloat32)};
+    Tensors wanted;
+    std::ranges::copy_if(inputs, std::back_inserter(wanted), &Tensor::requires_grad);
+    const auto with_gradients = [&](const Tensor& result) {
+      Tensors all = result.requires_grad() ? grad({result}, wanted, upstream, {.allow_unused = true}) : Tensors();
+      all.push_back(result);
+      return all;
+    };
+    const Tensors found = (Threads(3), with_gradients(row.run(inputs)));
+    for (size_t i = 0; const Tensor& expected : with_gradients(alone)) EXPECT_TRUE(identical(found[i++], expected));
+    draws = draws_for(row, side < 2000 ? grown(row, side) : Sizes{side * side / 6, 6, 3});  // last, a tall one
+  }
+  EXPECT_EQ(kernels::shares_offered() > before, row.name != "nonzero") << "nonzero alone has no threads";
+}
+
+TEST_P(Op, TakesAnExpandedTensorAsItsCopy) {
+  const Tensors inputs = make_inputs(cases[2].draws, kFloat64);
+  for (int64_t axis = 0; axis < inputs[0].dim(); ++axis) {
+    Tensors expanded = inputs;
+    Tensors copied = inputs;
+    expanded[0] = slice(inputs[0].detach(), axis, 0, 1).expand(inputs[0].shape());
+    copied[0] = expanded[0].clone().requires_grad_(inputs[0].requires_grad());
+    expanded[0].requires_grad_(inputs[0].requires_grad());
+    expect_alike(results_of(row, expanded), results_of(row, copied), 1e-10);
+  }
 }
 
 TEST_P(Op, HasRightDerivativesForEachSubsetOfItsInputs) {

@@ -149,6 +149,60 @@ TEST(InPlace, RefusesWhatItCannotDoRightly) {
   EXPECT_ERROR(stale * 2, "take the view again");
 }
 
+TEST(InPlace, AChangeToPickedRowsIsRefusedUnlessTheyHaveAName) {
+  const Tensor x = ones({3, 2});
+  const Tensor rows = tensor({0, 2});
+  EXPECT_ERROR(x[rows].zero_(), "would be lost");
+  EXPECT_ERROR(x[x > 0].fill_(2), "would be lost");
+  EXPECT_ERROR(x[rows][0].copy_(2), "would be lost");
+  EXPECT_ERROR(x[rows][0] = 2, "would be lost");
+  const Tensor picked = x[rows];
+  picked[0].fill_(5);
+  EXPECT_MATCH(picked, tensor({{5, 5}, {1, 1}}));
+}
+
+TEST(InPlace, AResultThatBackwardDoesNotNeedMayChange) {
+  const Tensor x = leaf({0.25, 4.0});
+  const auto shifted = [&](Tensor y) { return grad(sum(y += 1), x); };
+  EXPECT_MATCH(shifted(clamp(x, 1)), tensor({0, 1}));
+  EXPECT_MATCH(shifted(pow(x, 0.5)), tensor({1.0, 0.25}));
+  EXPECT_MATCH(shifted(norm(x, 1)), ones({2}));
+  for (const auto step : {floor, ceil, sign}) EXPECT_MATCH(shifted(step(x)), zeros({2}));
+}
+
+TEST(InPlace, RandomReadsAndWritesOfPartsHaveRightDerivatives) {
+  for (std::uint64_t seed = 0; seed < 20; ++seed) {
+    const auto program = [seed](const Tensor& x) {
+      Generator generator(seed);
+      // Large enough that the parts wait for each other, and in either memory order.
+      const Tensor whole = (seed % 2 == 0 ? ones({40, 30}, kFloat64) : ones({30, 40}, kFloat64).mT()) * x[0];
+      Tensor total = x * 1;
+      for (int step = 0; step < 6; ++step) {
+        const int64_t i = generator.below(3);
+        const int64_t j = generator.below(3);
+        switch (generator.below(7)) {
+          case 5:
+            total = total * cos(whole.mT().unsqueeze(1)[{Slice(i, i + 4, 2), 0, j}] + whole.flatten()[31 * i]);
+            break;
+          case 6:
+            total = total + sum(sin(whole.reshape({4, 6, 50}).permute({2, 0, 1})[{Slice(25, 35), i, j}] + 0));
+            break;
+          case 0: total = total * sin(whole[i][Slice(j, j + 4, 2)] + 0); break;
+          case 1: total = total + square(whole[Slice(1)][{Slice(i, i + 2), j}] + 0); break;
+          case 2: total = total + sum(sin(whole[tensor({i, j})][{Slice(), 1}])); break;
+          case 3: whole[{i, Slice(j, j + 2)}] = total; break;
+          default: whole.mT()[{j, Slice(i, i + 2)}] += cos(total);
+        }
+      }
+      return total * mean(square(whole));
+    };
+    for (const auto& check : {gradcheck, gradgradcheck}) {
+      const GradcheckReport report = check(program, {leaf({0.7, -0.4})}, {});
+      EXPECT_TRUE(report) << "seed " << seed << ": " << to_string(report);
+    }
+  }
+}
+
 TEST(InPlace, RandomChangesThroughViewsGiveTheRightGradientOrAnError) {
   int differentiated = 0;
   for (std::uint64_t seed = 0; seed < 300; ++seed) {

@@ -99,6 +99,25 @@ TEST(Tape, OnlyLeavesAndRetainedResultsKeepGradients) {
   EXPECT_FALSE(dropped.grad().defined());
 }
 
+TEST(Tape, AGradientOutlastsFreezingAndAChangeInPlace) {
+  const Tensor x = leaf({1.0, 2.0});
+  const Tensor y = x + 1;
+  y.retain_grad();
+  y[0] *= 4;
+  sum(3 * y).backward();
+  EXPECT_MATCH(y.grad(), tensor({3, 3}));
+  EXPECT_MATCH(x.requires_grad_(false).grad(), tensor({12, 3}));
+}
+
+TEST(Tape, AViewThatIsWatchedSeesTheGradientsOfItsParts) {
+  const Tensor x = ones({2, 500}).requires_grad_();
+  const Tensor row = x[1];
+  EXPECT_EQ(grad(5 * row[7], row, {.retain_graph = true})[7].item(), 5);
+  row.retain_grad();
+  (5 * row[7]).backward();
+  EXPECT_MATCH(x.grad()[1], row.grad());
+}
+
 TEST(Tape, RulesRunOnlyForInputsThatNeedThem) {
   const Tensor a = leaf(1.0);
   const Tensor b = leaf(1.0);

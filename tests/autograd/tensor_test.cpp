@@ -62,7 +62,35 @@ TEST(Tensor, SharesACallersBuffer) {
   EXPECT_ERROR(from_blob(std::span(buffer), {4, 2}), "6 elements");
   EXPECT_ERROR(from_blob(std::span(buffer), {2, 3}, {4, 1}), "from_blob");
   EXPECT_ERROR(wrapped.span<double>(), "float32");
-  EXPECT_ERROR(wrapped.mT().span<float>(), "contiguous");
+  const Tensor turned = wrapped.mT();
+  EXPECT_ERROR(turned.span<float>(), "contiguous");
+}
+
+template <class T>
+constexpr int kAxisUses = requires(Tensor x, T a) { max(x, a); } + requires(Tensor x, T a) { topk(x, 1, a); } +
+                          requires(Tensor x, T a) { sort(x, a); } + requires(Tensor x, T a) { argmax(x, a); } +
+                          requires(Tensor x, T a) { sum(x, a); } + requires(Tensor x, T a) { softmax(x, a); } +
+                          requires(Tensor x, T a) { cat({x, x}, a); } + requires(Tensor x, T a) { x.flatten(a); } +
+                          requires(Tensor x, T a) { squeeze(x, a); } + requires(Tensor x, T a) { gather(x, a, x); } +
+                          requires(Tensor x, T a) { x.size(a); } + requires(Tensor x, T a) { x.shape()[a]; };
+static_assert(kAxisUses<size_t> == 12 && kAxisUses<double> == 0 && kAxisUses<bool> == 0);
+
+template <class T>
+constexpr bool kKeepsDims = requires(Tensor x, T keepdim) { sum(x, 0, keepdim); };
+static_assert(kKeepsDims<bool> && !kKeepsDims<int>);
+
+template <class T>
+constexpr bool kGivesASpan = requires { std::declval<T>().template span<float>(); } ||
+                             requires { std::declval<T>().template mutable_span<float>(); };
+static_assert(kGivesASpan<const Tensor&> && !kGivesASpan<Tensor>);
+
+TEST(Tensor, AShapeCountsFromEitherEndAndOutlivesATemporary) {
+  const Shape& shape = zeros({2, 3, 4}).shape();
+  zeros({9, 9, 9});
+  EXPECT_EQ(Shape(shape[-1], shape[-3]), Shape(4, 2));
+  EXPECT_EQ(shape.without(-1).with(-1, 5).inserted(-1, 6).part(-2, 3), Shape(5, 6));
+  EXPECT_ERROR(shape[3], "axis 3 is out of range");
+  EXPECT_ERROR(shape[-4], "axis -4 is out of range");
 }
 
 TEST(Random, FollowsSplitMix64WithEveryStandardLibrary) {

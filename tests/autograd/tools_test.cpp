@@ -98,6 +98,14 @@ TEST(Checkpoint, NestsAndHasSecondDerivatives) {
   EXPECT_TRUE(gradgradcheck(outer, {leaf({0.3, 0.8})}));
 }
 
+TEST(Checkpoint, ItsFunctionMayRunBackwardPassesOfItsOwn) {
+  const auto force = [](const Tensor& x) { return x * grad(sum(exp(sin(x))), x, {.create_graph = true}); };
+  EXPECT_TRUE(gradcheck([&](const Tensor& x) { return checkpoint(force, x); }, {leaf({0.3, 0.8})}));
+  const Tensor w = leaf(3.0);
+  checkpoint([&](const Tensor& x) { return square(w).backward(), exp(x); }, leaf(1.0)).backward();
+  EXPECT_EQ(w.grad().item(), 6);
+}
+
 TEST(Checkpoint, RefusesAFunctionThatDoesNotRepeatItself) {
   Generator own(1);
   const Tensor y = checkpoint([&](const Tensor& x) { return x * rand({2}, own); }, leaf({1.0, 2.0}));
@@ -158,6 +166,9 @@ TEST(EigenBridge, MapsEitherStorageOrder) {
   as_mutable_eigen<float>(expected[{Slice(), 1}]).setZero();
   EXPECT_MATCH(expected, tensor({{1, 0, 3}, {4, 0, 6}}));
   EXPECT_TRUE(identical(from_eigen(Eigen::Vector2i(1, 2)), tensor({1, 2})));
+  const auto outliving = as_eigen<float>(2 * expected);
+  zeros({2, 3});
+  EXPECT_EQ(outliving.sum(), 28);
   EXPECT_ERROR(as_eigen<double>(expected), "float32 [2, 3]");
 }
 

@@ -91,5 +91,18 @@ TEST(Files, AFailedWriteLeavesNothingBehind) {
   EXPECT_EQ(std::distance(std::filesystem::directory_iterator(folder.path), {}), 1);
 }
 
+TEST(Formats, WhatIsWrittenCanBeRead) {
+  const TempFolder folder;
+  const Tensor blank = zeros({(256 << 20) + 1}, kUInt8);
+  write_npz(folder / "blank.npz", {{"x", blank}}, true);
+  EXPECT_TRUE(equal(read_npz(folder / "blank.npz").at("x"), blank));
+
+  write_safetensors(folder / "file", {{{"x", ones({1})}}});
+  EXPECT_ERROR(write_safetensors(folder / "file", {{}, {{"note", std::string(100'000'000, 'x')}}}),
+               "could not be read again");
+  EXPECT_TRUE(read_safetensors(folder / "file").tensors.contains("x"));
+  EXPECT_ERROR(write_png(folder / "wide.png", zeros({1}, kUInt8).expand({20'000, 20'000})), "the limit is 250 million");
+}
+
 }  // namespace
 }  // namespace backtape::data

@@ -21,7 +21,7 @@ std::string jpeg_bytes(const Tensor& rgb, char orientation) {
   const std::unique_ptr<void, int (*)(tjhandle)> encoder(tjInitCompress(), tjDestroy);
   unsigned char* bytes = nullptr;
   unsigned long size = 0;
-  tjCompress2(encoder.get(), rgb.to(kUInt8).contiguous().span<std::uint8_t>().data(), static_cast<int>(rgb.size(1)), 0,
+  tjCompress2(encoder.get(), rgb.to_vector<std::uint8_t>().data(), static_cast<int>(rgb.size(1)), 0,
               static_cast<int>(rgb.size(0)), TJPF_RGB, &bytes, &size, TJSAMP_420, 85, 0);
   std::string jpeg(bytes, bytes + size);
   tjFree(bytes);

@@ -1,6 +1,7 @@
 // Each test starts this program again under mpirun, where only the test of the same name in `OnEachRank`
 // runs.
 
+#include <backtape/autograd/kernels/platform.h>
 #include <backtape/distributed/data_parallel.h>
 
 #include <csignal>
@@ -53,6 +54,57 @@ TEST(OnEachRank, DISABLED_FollowsOneProcess) {
   }
 }
 
+using Loss = std::function<Tensor(const Tensor& scores, const Tensor& labels, const DataParallel* parallel)>;
+
+/// The state after some plain steps with batch norm and dropout. The last batch is too small for every rank.
+nn::StateDict stepped(World* world, const Loss& loss) {
+  manual_seed(0);
+  nn::Sequential model{nn::Conv1d(12, 4, 3), nn::BatchNorm1d(4), nn::Tanh(),
+                       nn::Flatten(),        nn::Dropout(0.3),   nn::Linear(32, 3)};
+  model.to(kFloat64);
+  const auto [pictures, labels] = bars(25, 1);
+  data::DataLoader loader(data::Dataset(pictures, labels.masked_fill_(arange(25) < 6, 0), {1.0 / 255, kFloat64}),
+                          {.batch = 11});
+  nn::SGD optimizer(model.parameters(), {.lr = 0.05});
+  std::optional<DataParallel> parallel;
+  if (world != nullptr) parallel.emplace(*world, model, loader);
+  for (const auto& [x, y] : loader) {
+    optimizer.zero_grad();
+    const Tensor scores = checkpoint([&](const Tensor& input) { return model(input); }, x);
+    (loss(scores, y, parallel ? &*parallel : nullptr) + sum(square(model.at<nn::Linear>(-1).weight))).backward();
+    optimizer.step();
+  }
+  return model.state_dict();
+}
+
+TEST(OnEachRank, DISABLED_EveryLossFollowsOneProcess) {
+  World world;
+  using nn::Reduction;
+  const Tensor weight = tensor({1.0, 4.0, 0.5});
+  const std::vector<Loss> losses = {
+      [](auto& x, auto& y, auto*) { return nn::cross_entropy(x, y, {.reduction = Reduction::Sum}); },
+      [&](auto& x, auto& y, auto*) { return nn::cross_entropy(x, y, {.weight = weight, .label_smoothing = 0.1}); },
+      [](auto& x, auto& y, auto*) { return nn::cross_entropy(x, y, {.ignore_index = 0}); },
+      [](auto& x, auto& y, auto*) { return sqrt(nn::mse_loss(x, one_hot(y, 3))); },
+      [](auto& x, auto& y, auto*) { return nn::l1_loss(x[y > 0], zeros_like(x[y > 0]), {Reduction::Sum}); },
+      [](auto& x, auto& /*y*/, auto*) { return mean(sum(square(x), 1)); },
+      [](auto& x, auto& y, auto* parallel) {
+        const auto total = [&](const Tensor& terms) { return parallel ? parallel->batch_sum(terms) : sum(terms); };
+        return total(square(x) * y.unsqueeze(1)) / (1 + total(y));
+      }};
+  for (size_t i = 0; i < losses.size(); ++i) {
+    const nn::StateDict together = stepped(&world, losses[i]);
+    for (const auto& [name, values] : stepped(nullptr, losses[i])) {
+      EXPECT_MATCH(together.at(name), values, 1e-10) << name << " with loss " << i;
+    }
+  }
+  EXPECT_ERROR(stepped(&world, [](auto& x, auto& /*y*/, auto*) { return sum(x); }), "batch_sum");
+  const auto uneven = [&](const Tensor& x, const Tensor& y, const DataParallel* /*parallel*/) {
+    return world.rank() == 0 ? nn::cross_entropy(x, y) : mean(x);
+  };
+  EXPECT_ERROR(stepped(&world, uneven), "the ranks are at different steps");
+}
+
 TEST(OnEachRank, DISABLED_OneLeavesEarly) {
   World world;
   if (world.rank() != 1) trained(&world, 49);
@@ -64,6 +116,31 @@ TEST_F(Ranks, TwoAndThreeFollowOneProcessInFloat64) {
     EXPECT_EQ(outcome.status, 0) << outcome.out << outcome.err;
     EXPECT_THAT(outcome.out, HasSubstr("[  PASSED  ] 1 test"));
   }
+}
+
+TEST_F(Ranks, SumsWeightsIgnoredLabelsBatchNormAndDropoutAreTheWholeBatchs) {
+  for (const int count : {2, 3}) {
+    const Outcome outcome = on_ranks(count, "EveryLossFollowsOneProcess");
+    EXPECT_EQ(outcome.status, 0) << outcome.out << outcome.err;
+    EXPECT_THAT(outcome.out, HasSubstr("[  PASSED  ] 1 test"));
+  }
+}
+
+TEST_F(Ranks, ALauncherThatThisMpiCannotFollowIsAnError) {
+  const std::string train = " backtape-mnist train --data bars --epochs 1";
+  for (const char* launcher : {"PMI_RANK=0 PMI_SIZE=4", "SLURM_PROCID=3 SLURM_STEP_NUM_TASKS=4"}) {
+    EXPECT_THAT(shell(launcher + train).err, HasSubstr("the launcher started 4 processes"));
+  }
+  EXPECT_EQ(shell("SLURM_PROCID=0 SLURM_NTASKS=4" + train).status, 0);  // a job's script
+}
+
+TEST_F(Ranks, NoCoreStaysIdleInSilence) {
+  const int cores = platform::usable_cores();
+  if (cores < 2) GTEST_SKIP() << "it needs two cores";
+  const std::string train = " -n 1 backtape-mnist train --data bars --epochs 1";
+  EXPECT_THAT(shell("env -u BACKTAPE_NUM_THREADS " + kMpirun + train).out,
+              testing::AnyOf(HasSubstr(fmt::format("with {} threads", cores)), HasSubstr("stay idle")));
+  EXPECT_THAT(shell(kMpirun + " --bind-to hwthread" + train).out, HasSubstr("stay idle; --bind-to none"));
 }
 
 TEST_F(Ranks, OneThatLeavesEarlyEndsTheJobWithAMessage) {

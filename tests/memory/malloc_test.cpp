@@ -72,6 +72,38 @@ TEST(Memory, NorDoesAWarmConvolutionalStep) {
   EXPECT_EQ(calls_in_warm_steps(model, "adamw", {1, 28, 28}), 0);
 }
 
+TEST(Memory, NorDoesAnyOtherLayerOrLoss) {
+  const Tensor x = randn({6, 4, 8}).requires_grad_();
+  const Tensor labels = randint(0, 4, {6, 8});
+  const Tensor padding = zeros({4, 6}, kBool);
+  const Tensor causal = triu(ones({6, 6}, kBool), 1);
+  const Tensor weight = ones({4});
+  const nn::RecurrentOptions deep{.num_layers = 2, .batch_first = true, .dropout = 0.1, .bidirectional = true};
+  nn::LSTM lstm(8, 3, deep);
+  nn::GRU gru(8, 3, deep);
+  nn::MultiheadAttention attention(8, 2, {.dropout = 0.1});
+  nn::Embedding embedding(4, 5, {.padding_idx = 0});
+  nn::Sequential signal{nn::Conv1d(4, 4, 3, {.groups = 4}), nn::AvgPool1d(3), nn::MaxPool1d(2), nn::GELU(),
+                        nn::LogSoftmax(1)};
+  const std::vector<std::function<Tensor()>> passes = {
+      [&] { return lstm(x, lstm(x).state).output; },
+      [&] { return gru(x).state; },
+      [&] { return attention(x); },
+      [&] { return attention(x, 2 * x, x, {padding, causal}); },
+      [&] { return embedding(labels); },
+      [&] { return signal(x); },
+      [&] { return nn::cross_entropy(x, labels, {.weight = weight, .ignore_index = 1, .label_smoothing = 0.1}); },
+      [&] { return nn::binary_cross_entropy_with_logits(x, sigmoid(x)) + nn::huber_loss(x, -x); },
+      [&] { return nn::multi_margin_loss(x[0], labels[{Slice(0, 4), 0}]); },
+      [&] { return stack({pad(var(x), {}), norm(x, 3), logsumexp(cat({x, x}))}); }};
+  for (size_t i = 0; i < passes.size(); ++i) {
+    for (int warm_up = 0; warm_up < 3; ++warm_up) sum(passes[i]()).backward();
+    const int64_t before = calls;
+    sum(passes[i]()).backward();
+    EXPECT_EQ(calls - before, 0) << i;
+  }
+}
+
 TEST(Memory, TensorsHandedBetweenThreadsAreRecycled) {
   const auto hand_over = [] {
     return std::async(std::launch::async,

@@ -52,6 +52,28 @@ TEST(Layers, AWhollyMaskedQueryGivesZeros) {
   }
 }
 
+TEST(Layers, AttentionMasksMustCoverEveryQueryAndKey) {
+  MultiheadAttention attention(2, 2);
+  const Tensor x = ones({5, 3, 2});
+  for (const Shape& shape : {Shape(5), Shape(3, 1), Shape(1, 5), Shape(5, 3), Shape(15)}) {
+    EXPECT_ERROR(attention(x, {.key_padding_mask = zeros(shape)}), "not [3, 5]");
+    EXPECT_ERROR(attention(x, {.attn_mask = zeros(shape)}), "not [5, 5] or [6, 5, 5]");
+  }
+}
+
+TEST(Layers, TakeABatchWithoutExamples) {
+  const Tensor x = zeros({0, 4, 6}).requires_grad_();
+  const RecurrentOptions options{.num_layers = 2, .batch_first = true, .bidirectional = true};
+  Sequential signal{Conv1d(4, 4, 3), BatchNorm1d(4), MaxPool1d(2), AvgPool1d(2),
+                    Dropout(),       Linear(1, 6),   LayerNorm(6), Softmax(1)};
+  for (const Tensor& y : {signal(x), LSTM(6, 3, options)(x).output, GRU(6, 3, options)(x).output,
+                          MultiheadAttention(6, 2, {.batch_first = true})(x)}) {
+    EXPECT_EQ(y.shape(), x.shape());
+    EXPECT_EQ(grad(sum(y), x).shape(), x.shape());
+  }
+  EXPECT_ERROR(GRU(6, 3)(x), "at least one step");
+}
+
 TEST(Layers, DropoutDropsPOnlyInTraining) {
   manual_seed(0);
   Dropout layer(0.001);
@@ -87,6 +109,15 @@ TEST(Optimizers, IdleMomentsNeverBecomeSubnormal) {
       ASSERT_NE(std::fpclassify(optimizer.state_dict().at(moment)[0].item<float>()), FP_SUBNORMAL);
     }
   }
+}
+
+TEST(Optimizers, AStateHoldsEverySetting) {
+  const Tensor w = leaf({1.0});
+  SGD loaded({w}, {.momentum = 0.1, .dampening = 0.5});
+  loaded.load_state_dict(SGD({w}, {.lr = 1, .momentum = 0.5, .weight_decay = 1, .nesterov = true}).state_dict());
+  w.set_grad(ones({1}));
+  loaded.step();
+  EXPECT_EQ(w.item(), -2);
 }
 
 TEST(Optimizers, RefuseWhatCannotWork) {

@@ -115,11 +115,23 @@ TEST(Network, HasOneOutputForRegressionAndForTwoClasses) {
   line.fit(x, y, {.lr = 0.1, .optimizer = "SGD", .epochs = 100});
   EXPECT_MATCH(line.predict_raw(tensor({1, 1})), tensor({1.5}), 1e-3);
   EXPECT_TRUE(std::isnan(line.evaluate(x, y).accuracy));
+  EXPECT_ERROR(line.predict(x), "use predict_raw");
 
   Network gate(2);
   gate.add(1).finish("sigmoid_cross_entropy").fit(x, y > 0, {.lr = 0.1, .epochs = 300});
   EXPECT_GT(gate.evaluate(x, y > 0).accuracy, 0.97);
   EXPECT_MATCH(mean(gate.predict(x) == (y > 0)), tensor(gate.evaluate(x, y > 0).accuracy));
+}
+
+TEST(Network, TakesItsInputsFromALoadedState) {
+  Network trained(5);
+  Network loaded;
+  for (Network* network : {&trained, &loaded}) network->add(3, "tanh").add(2).finish("mse").to(kFloat64);
+  loaded.load_state_dict(trained.state_dict());
+  EXPECT_TRUE(identical(loaded.predict_raw(eye(5)), trained.predict_raw(eye(5))));
+  EXPECT_ERROR(loaded.predict(eye(5)), "are not known to be");
+  loaded.evaluate(eye(5), zeros({5}, kInt64));
+  EXPECT_EQ(loaded.predict(eye(5)).shape(), Shape(5));
 }
 
 TEST(Network, StopsEarlyAndGoesBackToItsBestWeights) {

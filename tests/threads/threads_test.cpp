@@ -2,6 +2,7 @@
 
 #include <backtape/autograd/kernels/thrift.h>
 
+#include <cfenv>
 #include <future>
 #include <thread>
 
@@ -125,6 +126,26 @@ TEST(Threads, MiddlingOpsAreSharedOnlyWhileThatIsFaster) {
   EXPECT_LT(share_of_shared(140), 0.1);
   EXPECT_TRUE(thrift.shares(&thrift, 10'000'000, pretend));
   EXPECT_GT(share_of_shared(60), 0.9);
+}
+
+TEST(Threads, WorkersRoundAsTheirCallerDoes) {
+  const Tensor x = ones({1 << 22});
+  const Threads three(3);
+  for (const int mode : {FE_TONEAREST, FE_UPWARD, FE_TONEAREST}) {
+    std::fesetround(mode);
+    for (int i = 0; i < 5; ++i) EXPECT_EQ(mean(x + 1e-9 > 1).item(), mode == FE_UPWARD ? 1 : 0);
+  }
+}
+
+TEST(Threads, NumberedStreamsDoNotDependOnWhoDrawsFirst) {
+  const auto draw = [](int64_t stream) {
+    return std::async(std::launch::async, [=] { return manual_seed(7, stream), rand({3}); }).get();
+  };
+  manual_seed(7);
+  const Tensor first = draw(1);
+  EXPECT_FALSE(equal(draw(2), first));
+  EXPECT_TRUE(identical(draw(1), first));
+  EXPECT_TRUE(identical(draw(0), rand({3})));
 }
 
 TEST(Threads, GradModeIsPerThread) {

@@ -152,7 +152,7 @@ void add_for(Table& table) {
 #define BACKTAPE_UNARY(name, domain, kept, value, gradient)                                   \
   add_unary<T, Domain::domain>(                                                               \
       kernels, Unary::name, []<class V>([[maybe_unused]] auto p, V x) -> V { return value; }, \
-      []<class V>([[maybe_unused]] V p, V g, V kept) -> V { return gradient; });
+      []<class V>([[maybe_unused]] V p, V g, [[maybe_unused]] V kept) -> V { return gradient; });
 #include <backtape/autograd/kernels/formulas.inc>
 
   auto& binary = kernels.binary;

@@ -39,6 +39,12 @@ HWY_INLINE Pack<T> patched(Mask<T> ordinary, Pack<T> quick, Pack<T> x, double (*
   return HWY_LIKELY(ordinary.all()) ? quick : where(ordinary, quick, through_libm(x, exact));
 }
 
+/// Keeps an approximation inside the true function's range of ±1. NaN passes.
+template <class T>
+HWY_INLINE Pack<T> within_one(Pack<T> y) {
+  return where(abs(y) > 1, hn::CopySign(Pack<T>(1).raw, y.raw), y);
+}
+
 /// Σ square^i / (kFirst + 2i)! up to the order kLast: the even or the odd half of exp's series.
 template <int kFirst, int kLast, class T>
 HWY_INLINE Pack<T> alternate_terms(Pack<T> square, double factorial) {
@@ -97,12 +103,12 @@ HWY_INLINE Pack<T> expm1(Pack<T> x) {
 
 template <class T>
 HWY_INLINE Pack<T> sin(Pack<T> x) {
-  return patched<T>(abs(x) < 1e4, hn::Sin(typename Pack<T>::Tag(), x.raw), x, ::sin);
+  return patched<T>(abs(x) < 1e4, within_one<T>(hn::Sin(typename Pack<T>::Tag(), x.raw)), x, ::sin);
 }
 
 template <class T>
 HWY_INLINE Pack<T> cos(Pack<T> x) {
-  return patched<T>(abs(x) < 1e4, hn::Cos(typename Pack<T>::Tag(), x.raw), x, ::cos);
+  return patched<T>(abs(x) < 1e4, within_one<T>(hn::Cos(typename Pack<T>::Tag(), x.raw)), x, ::cos);
 }
 
 template <class T>
@@ -110,7 +116,8 @@ HWY_INLINE Pack<T> tanh(Pack<T> x) {
   if constexpr (kIsSingle<T>) {
     // Eigen's approximation levels off just short of 1, which would leave a slope where there is none.
     const Pack<T> one = hn::CopySign(Pack<T>(1).raw, x.raw);
-    return where(abs(x) > 8.5, one, through_eigen(x, [](const auto& a) { return a.tanh(); }));
+    const Pack<T> y = through_eigen(x, [](const auto& a) { return a.tanh(); });
+    return where((abs(x) > 8.5) | (abs(y) > 1), one, y);
   }
   return where(x == x, hn::Tanh(typename Pack<T>::Tag(), x.raw), x);
 }
@@ -119,7 +126,8 @@ template <class T>
 HWY_INLINE Pack<T> erf(Pack<T> x) {
   // Eigen's approximations fail where their products overflow or become subnormal. erf(6) rounds to 1.
   const Pack<T> bounded = kIsSingle<T> ? x : where(abs(x) > 6, 6 * sign(x), x);
-  return where(abs(x) < 1e-20, x * M_2_SQRTPI, through_eigen(bounded, [](const auto& a) { return a.erf(); }));
+  return where(abs(x) < 1e-20, x * M_2_SQRTPI,
+               within_one(through_eigen(bounded, [](const auto& a) { return a.erf(); })));
 }
 
 template <class T>

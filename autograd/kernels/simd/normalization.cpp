@@ -8,30 +8,56 @@ HWY_INLINE Pack<T> at(const void* array, int64_t index, int64_t lanes) {
   return Pack<T>::load(static_cast<const T*>(array) + index, lanes);
 }
 
-/// Calls `body(start of the row, its mean, 1 / its deviation)`. The variance takes a second pass, so it
-/// cannot cancel; a few rows go through each pass together, so that they overlap in the processor.
+/// A row's mean, found as an offset from its first element. That of a constant is the constant itself.
+template <class T, class Element>
+HWY_INLINE Pack<T> row_mean(int64_t columns, const Element& element) {
+  const Pack<T> first = Pack<T>::splat(element(0, 1).first_lane());
+  return first + row_sum<T>(columns, [&](int64_t i, int64_t lanes) { return element(i, lanes) - first; }) /
+                     static_cast<double>(columns);
+}
+
+/// It takes a second pass, so that it cannot cancel.
+template <class T, class Element>
+HWY_INLINE Pack<T> row_variance(int64_t columns, const Element& element, Pack<T> mean) {
+  return row_sum<T>(columns,
+                    [&](int64_t i, int64_t lanes) {
+                      const Pack<T> centred = element(i, lanes) - mean;
+                      return centred * centred;
+                    }) /
+         static_cast<double>(columns);
+}
+
+/// The mean and 1 / the deviation of a row whose squares overflow.
+template <class T>
+[[gnu::noinline, gnu::cold]] void statistics_of_huge(const T* row, int64_t columns, Pack<T>& mean, Pack<T>& inverse) {
+  constexpr double kScale = sizeof(T) == 4 ? 0x1p-84 : 0x1p-600;
+  const auto scaled = [&](int64_t i, int64_t lanes) { return Pack<T>::load(row + i, lanes) * kScale; };
+  mean = row_mean<T>(columns, scaled);
+  inverse = kScale / sqrt(row_variance<T>(columns, scaled, mean));
+  mean = mean / kScale;
+}
+
+/// Calls `body(start of the row, its mean, 1 / its deviation)`. A few rows go through each pass together, so
+/// that they overlap in the processor.
 template <class T, class Body>
 HWY_INLINE void with_row_statistics(const Normalization& n, const Body& body) {
   using P = Pack<T>;
   constexpr int64_t kBand = 4;
-  const P count = static_cast<double>(n.columns);
   for (int64_t first = 0; first < n.rows; first += kBand) {
     const int64_t height = smaller(kBand, n.rows - first);
     const auto start = [&](int64_t r) { return (first + r) * n.columns; };
+    const auto row = [&](int64_t r) {
+      return [x = static_cast<const T*>(n.x) + start(r)](int64_t i, int64_t lanes) { return P::load(x + i, lanes); };
+    };
     P means[kBand];
     P inverses[kBand];
+    for (int64_t r = 0; r < height; ++r) means[r] = row_mean<T>(n.columns, row(r));
+    for (int64_t r = 0; r < height; ++r) inverses[r] = 1 / sqrt(row_variance<T>(n.columns, row(r), means[r]) + n.eps);
     for (int64_t r = 0; r < height; ++r) {
-      means[r] =
-          row_sum<T>(n.columns, [&](int64_t i, int64_t lanes) { return at<T>(n.x, start(r) + i, lanes); }) / count;
+      if (!(inverses[r].first_lane() > 0))
+        statistics_of_huge(static_cast<const T*>(n.x) + start(r), n.columns, means[r], inverses[r]);
+      body(start(r), means[r], inverses[r]);
     }
-    for (int64_t r = 0; r < height; ++r) {
-      const P squares = row_sum<T>(n.columns, [&](int64_t i, int64_t lanes) {
-        const P centred = at<T>(n.x, start(r) + i, lanes) - means[r];
-        return centred * centred;
-      });
-      inverses[r] = 1 / sqrt(squares / count + n.eps);
-    }
-    for (int64_t r = 0; r < height; ++r) body(start(r), means[r], inverses[r]);
   }
 }
 

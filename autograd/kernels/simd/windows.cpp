@@ -1,5 +1,6 @@
 // The parts of convolution and pooling that are not matrix products. Their vectors run over channels.
 
+#include <backtape/autograd/kernels/scratch.h>
 #include <backtape/autograd/kernels/simd/pack.h>
 
 #include <cmath>
@@ -11,6 +12,15 @@ template <class T>
 void weigh_runs(const Runs& runs, const void* factors, void* out) {
   using P = Pack<T>;
   const auto [data, offsets, count, width] = runs;
+  if (count > 64) {  // adding halves keeps a long float32 sum accurate
+    const Scratch rest(width * int64_t{sizeof(T)});
+    const int64_t half = count / 2;
+    weigh_runs<T>({data, offsets, half, width}, factors, out);
+    weigh_runs<T>({data, offsets + half, count - half, width}, static_cast<const T*>(factors) + half * width,
+                  rest.data());
+    for (int64_t c = 0; c < width; ++c) static_cast<T*>(out)[c] += static_cast<const T*>(rest.data())[c];
+    return;
+  }
   const auto weigh = [&, data = static_cast<const T*>(data), offsets = offsets, count = count,
                       width = width]<int kVectors>(int64_t first, int64_t lanes) {
     P sums[kVectors];

@@ -1,0 +1,118 @@
+#include <backtape/autograd/ops.h>
+#include <backtape/autograd/ops/reducer.h>
+
+#include <algorithm>
+
+namespace backtape::detail {
+namespace {
+
+using kernels::Binary;
+using kernels::Reduction;
+
+constexpr int64_t kPieceElements = int64_t{1} << 16;
+
+/// A range of an axis of x, which has `rank` axes once it is broadcast.
+Tensor narrowed(const Tensor& x, int64_t rank, int64_t axis, int64_t begin, int64_t end) {
+  if (!x.defined() || axis < rank - x.dim() || x.size(axis - rank) == 1) return x;
+  return alias(x, x.shape().with(axis - rank, end - begin), x.strides(), begin * x.strides()[axis - rank]);
+}
+
+/// Halves the slowest axis until the pieces are small, so the order of a sum depends on the layout alone.
+void reduce_into(const Tensor& out, Reduction reduction, const Piece& whole,
+                 const std::function<Tensor(const Piece&)>& terms) {
+  const Tensor& x = whole[0];
+  if (x.numel() <= kPieceElements) return copy_into(out, reduce_whole(reduction, out.shape(), terms(whole)));
+  const Shape order = memory_order(x.shape(), x.strides());
+  const int64_t axis = *std::ranges::find_if(order, [&](int64_t one) { return x.size(one) > 1; });
+  const auto reduce_range = [&](const Tensor& target, int64_t begin, int64_t end) {
+    const auto part = [&](const Tensor& one) { return narrowed(one, x.dim(), axis, begin, end); };
+    reduce_into(part(target), reduction, {part(x), part(whole[1]), part(whole[2])}, terms);
+  };
+  const int64_t half = x.size(axis) / 2;
+  reduce_range(out, 0, half);
+  if (out.size(axis) > 1) return reduce_range(out, half, x.size(axis));
+  const Tensor rest = allocate(out.shape(), out.dtype());
+  reduce_range(rest, half, x.size(axis));
+  const Binary join = reduction == Reduction::Max   ? Binary::Maximum
+                      : reduction == Reduction::Min ? Binary::Minimum
+                                                    : Binary::Add;
+  map_into(out, {kernels::of(out.dtype()).binary[join]}, out, rest);
+}
+
+}  // namespace
+
+Tensor reduce_whole(Reduction reduction, const Shape& kept, const Tensor& x) {
+  if (x.numel() == 0) return full(kept, reduction == Reduction::Min ? 1 : 0, x.dtype());
+  if (x.shape() == kept) {
+    return reduction == Reduction::SumOfSquares ? map(x.dtype(), {kernels::of(x.dtype()).binary[Binary::Mul]}, x, x)
+                                                : copy_of(x);
+  }
+  // Each run of axes that are adjacent in memory takes one pass, from the outermost.
+  Tensor values = is_dense(x) ? x : copy_of(x);
+  const Shape order = memory_order(x.shape(), values.strides());
+  int64_t outer = 1;
+  int64_t length = 1;
+  int64_t inner = x.numel();
+  for (const int64_t axis : order) {
+    const bool reduced = kept[axis] == 1;
+    inner /= x.shape()[axis];
+    (reduced ? length : outer) *= x.shape()[axis];
+    const auto* next =
+        std::find_if(std::ranges::find(order, axis) + 1, order.end(), [&](int64_t a) { return x.shape()[a] > 1; });
+    if (length == 1 || (next != order.end() && kept[*next] == 1)) continue;
+    Tensor smaller = allocate({outer * inner}, x.dtype());
+    kernels::reduce(reduction, x.dtype(), outer, length, inner, data(values), data(smaller));
+    reduction = kernels::of_parts(reduction);
+    values = std::move(smaller);
+    length = 1;
+  }
+  return alias(values, kept, strides_in_order(kept, order));
+}
+
+Tensor reduce_terms(Reduction reduction, const Shape& kept, const Piece& whole,
+                    const std::function<Tensor(const Piece&)>& terms) {
+  const Tensor& x = whole[0];
+  if (x.numel() <= kPieceElements) return reduce_whole(reduction, kept, terms(whole));
+  const auto sample = [&](const Tensor& one) {
+    return one.defined() ? alias(one, Shape::filled(one.dim(), 1), one.strides()) : one;
+  };
+  const DType type = terms({sample(x), sample(whole[1]), sample(whole[2])}).dtype();
+  Tensor result = allocate(kept, strides_in_order(kept, memory_order(x.shape(), x.strides())), type);
+  reduce_into(result, reduction, whole, terms);
+  return result;
+}
+
+Reducer::Reducer(const Tensor& x, const Axes& axes, bool keepdim)
+    : values(x.is_contiguous() ? x : compact(x)), kept(x.shape()), distinct_kept_(values.shape()) {
+  Shape named = Shape::filled(std::max<int64_t>(x.dim(), 1), axes.empty() ? 1 : 0);
+  for (const int64_t axis : axes) {
+    const int64_t index = wrap_axis(axis, x.shape(), x.dim() == 0 ? 1 : 0);
+    require(named[index]++ == 0, "the axes {} name one twice for the shape {}", axes, x.shape());
+  }
+  for (int64_t axis = 0; axis < x.dim(); ++axis) {
+    if (named[axis] == 0 || keepdim) result_axes_.push_back(axis);
+    if (named[axis] == 0) continue;
+    count *= std::exchange(kept[axis], 1);
+    distinct_count *= std::exchange(distinct_kept_[axis], 1);
+  }
+}
+
+Tensor Reducer::operator()(Reduction reduction) const {
+  if (is_dense(values)) return reduce_whole(reduction, distinct_kept_, values);
+  return (*this)(reduction, [](const Piece& piece) { return piece[0]; });
+}
+
+Tensor Reducer::result(const Tensor& step) const {
+  const Tensor whole = step.shape() == kept
+                           ? step
+                           : row_major_copy(alias(step, kept, broadcast_strides(step.shape(), step.strides(), kept)));
+  Shape shape;
+  Shape strides;
+  for (const int64_t axis : result_axes_) {
+    shape.push_back(kept[axis]);
+    strides.push_back(whole.strides()[axis]);
+  }
+  return alias(whole, shape, strides);
+}
+
+}  // namespace backtape::detail

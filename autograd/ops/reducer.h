@@ -1,0 +1,50 @@
+#pragma once
+
+// The values of reductions, in any layout and with little memory. Nothing here is recorded.
+
+#include <backtape/autograd/ops/raw.h>
+#include <backtape/autograd/ops/reductions.h>
+
+#include <array>
+
+namespace backtape::detail {
+
+/// Reduces x to `kept`: its shape, with 1 for the reduced axes. It copies x unless that is gapless.
+Tensor reduce_whole(kernels::Reduction reduction, const Shape& kept, const Tensor& x);
+
+/// A part of a tensor, and the same part of up to two others that broadcast to it.
+using Piece = std::array<Tensor, 3>;
+
+/// Reduces `terms(piece)` over pieces that fit the cache, so that the terms never exist all at once.
+Tensor reduce_terms(kernels::Reduction reduction, const Shape& kept, const Piece& whole,
+                    const std::function<Tensor(const Piece&)>& terms);
+
+/// One reduction of one tensor. It works on the distinct elements, and its steps keep the reduced axes.
+class Reducer {
+ public:
+  Reducer(const Tensor& x, const Axes& axes, bool keepdim);
+
+  Tensor operator()(kernels::Reduction reduction) const;
+  /// Of the `terms` of pieces of the elements, and of up to two earlier steps.
+  template <class Terms>
+  Tensor operator()(kernels::Reduction reduction, const Terms& terms, const Tensor& second = {},
+                    const Tensor& third = {}) const {
+    const Unrecorded unrecorded;
+    return reduce_terms(reduction, distinct_kept_, {values, second, third}, std::cref(terms));
+  }
+  /// The first element of each group.
+  Tensor first() const { return alias(values, distinct_kept_, values.strides()); }
+  /// A step's values as the op's result.
+  Tensor result(const Tensor& step) const;
+
+  Tensor values;      // the distinct elements
+  Shape kept;         // the input's shape, with 1 for the reduced axes
+  int64_t count = 1;  // elements that go into each result
+  int64_t distinct_count = 1;
+
+ private:
+  Shape distinct_kept_;
+  Shape result_axes_;
+};
+
+}  // namespace backtape::detail
