@@ -205,6 +205,9 @@ class Sweep final : public BackwardStep {
       for (Part& part : node.mapped().list) {
         if (may_pass && part.region.is_box() && entry.rule_type->locate(entry.rule(), part.region)) {
           add_part(Place(entry.inputs()[0]), part);
+        } else if (const Tensor* const total = takes_parts(node.key()); total != nullptr && part.region.is_box()) {
+          add_into(*total, {part.region, copy_of(part.gradient)});  // which could be a view of the total
+          total->mark_changed();
         } else {
           staying.list.push_back(std::move(part));
         }
@@ -212,6 +215,17 @@ class Sweep final : public BackwardStep {
       if (!staying.list.empty()) add_up(node.key(), staying);
     }
   }
+
+  /// The `grad` of a leaf, if it is there already and nobody needs to see this pass's gradient whole.
+  const Tensor* takes_parts(const Place& place) const {
+    const Watch* const watch = place.entry->outputs()[place.output].watch.get();
+    const bool takes = place.entry->is_leaf() && fills(*watch) && watch->hooks.empty() && watch->grad.defined() &&
+                       is_dense(watch->grad);
+    return takes ? &watch->grad : nullptr;
+  }
+
+  /// A checkpoint's second run repeats any backward pass inside it.
+  bool fills(const Watch& watch) const { return watch.keeps_grad && !restricted_ && context.recomputing == nullptr; }
 
   bool leads_on(const Edge& edge) const {
     if (!edge.entry) return false;
@@ -222,8 +236,7 @@ class Sweep final : public BackwardStep {
   void finish(const Place& place, Tensor& gradient) {
     if (Watch* watch = entry_->outputs()[place.output].watch.get()) {
       for (std::size_t i = 0; i < watch->hooks.size(); ++i) run_hook(*watch->hooks[i], gradient);
-      // A checkpoint's second run repeats any backward pass inside it.
-      if (watch->keeps_grad && !restricted_ && context.recomputing == nullptr) add_to_grad(watch->grad, gradient);
+      if (fills(*watch)) add_to_grad(watch->grad, gradient);
     }
     if (restricted_ && wanted_.contains(place)) wanted_[place] = gradient;
   }

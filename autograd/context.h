@@ -54,7 +54,6 @@ struct Context {
   std::vector<std::function<void()>>* after_backward = nullptr;
   Location layer_caller;  // the user's line, while a built-in layer runs
   std::uint64_t tape_position = 0;
-  std::uint64_t detaches = 0;  // how many tensors were cut from their histories
   RuleAudit* audit = nullptr;  // set while a user's rule is being recorded
   Shard* shard = nullptr;      // set while several processes divide each batch
 };

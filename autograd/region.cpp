@@ -49,21 +49,22 @@ Tensor cleared(const Tensor& whole, const Region& region) {
                         wrt(whole, [region](const Tensor& grad) { return cleared(grad, region); }));
 }
 
+void add_into(const Tensor& total, const Part& part) {
+  const Tensor target = view_of(total, part.region);
+  map_into(target, {kernels::of(total.dtype()).binary[kernels::Binary::Add]}, target, part.gradient);
+}
+
 Tensor with_parts(const Tensor& total, std::span<const Part> parts) {
   const DType type = parts[0].gradient.dtype();
   Tensor result = total.defined() ? owned(total, parts[0].region) : zeros(parts[0].region.whole, type);
   pool::Vector<const Tensor*> inputs = {&total};
   pool::Vector<Region> regions;
-  for (const auto& [region, gradient] : parts) {
-    if (!fits(result, region)) result = laid_out(result, region);
-    const Tensor target = view_of(result, region);
-    if (!total.defined() && inputs.size() == 1) {
-      copy_into(target, gradient);
-    } else {
-      map_into(target, {kernels::of(type).binary[kernels::Binary::Add]}, target, gradient);
-    }
-    inputs.push_back(&gradient);
-    if (is_grad_enabled()) regions.push_back(region);
+  for (const Part& part : parts) {
+    if (!fits(result, part.region)) result = laid_out(result, part.region);
+    const bool is_first = !total.defined() && inputs.size() == 1;
+    is_first ? copy_into(view_of(result, part.region), part.gradient) : add_into(result, part);
+    inputs.push_back(&part.gradient);
+    if (is_grad_enabled()) regions.push_back(part.region);
   }
   record_builtin_many("add_parts", {&result, 1}, inputs, [regions = std::move(regions)](BackwardStep& step) {
     for (size_t i = 0; i < regions.size(); ++i) {

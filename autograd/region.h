@@ -40,6 +40,9 @@ struct RegionRule {
   }
 };
 
+/// Adds a part in place, unrecorded, to a total that has its region's layout.
+void add_into(const Tensor& total, const Part& part);
+
 // These take time in proportion to the regions, if nothing else holds the whole. All are recorded.
 
 /// A copy of the region.

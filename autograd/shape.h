@@ -16,7 +16,7 @@ inline constexpr int64_t kMaxRank = 8;
 class Integer {
  public:
   template <class T>
-    requires((std::integral<T> && !std::same_as<T, bool>) || std::is_enum_v<T>)
+    requires((std::integral<T> && !std::same_as<T, bool>) || (std::is_enum_v<T> && std::convertible_to<T, int64_t>))
   constexpr Integer(T value) : value_(value) {}
   constexpr operator int64_t() const { return value_; }
 

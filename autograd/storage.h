@@ -50,7 +50,7 @@ struct TensorImpl : Counted {
   /// How often this tensor's history was replaced by a change in place. A view holds the count of its
   /// base that its own history agrees with.
   std::uint32_t rewrites = 0;
-  /// The latest `detach` that the values came through, by the thread's count, or 0.
+  /// The latest `detach` that the values came through, counted from 1, or 0.
   std::uint64_t detached_at = 0;
   int64_t numel = 1;
   std::byte* data;

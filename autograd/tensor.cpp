@@ -11,6 +11,8 @@ namespace {
 constexpr std::size_t kHeaderBytes = pool::kAlignment;
 static_assert(sizeof(Storage) <= kHeaderBytes);
 
+std::atomic<std::uint64_t> detaches = 0;
+
 std::uint64_t next_storage_id() {
   constexpr std::uint64_t kIdsPerClaim = std::uint64_t{1} << 32;
   static std::atomic<std::uint64_t> unclaimed = 0;
@@ -146,7 +148,7 @@ Tensor Tensor::detach() const {
   Tensor result = detail::make_tensor(impl());
   result.impl_->storage = impl_->storage;
   result.impl_->partial = impl_->partial;
-  result.impl_->detached_at = impl_->requires_grad ? ++detail::context.detaches : impl_->detached_at;
+  result.impl_->detached_at = impl_->requires_grad ? ++detail::detaches : impl_->detached_at;
   return result;
 }
 

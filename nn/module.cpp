@@ -47,6 +47,7 @@ Module::Module(Module&& other) noexcept
       training_(other.training_),
       birth_(other.birth_) {
   add_root(*this, birth_);
+  other.is_emptied_ = !names_.empty();
   for (const auto& child : children_) child->parent_ = this;
 }
 
@@ -94,6 +95,8 @@ Registered& Module::add_parameter(std::string name, const Tensor& initial) {
 std::vector<std::pair<std::string, const Module*>> Module::named_modules() const {
   std::vector<std::pair<std::string, const Module*>> found = {{"", this}};
   for (const auto& child : children_) {
+    if (child->is_emptied_)
+      fail("the module {} was moved out of its model; to share a layer, call it twice", child->path());
     for (const auto& [name, module] : child->named_modules()) {
       found.emplace_back(name.empty() ? child->name_ : joined(child->name_, name), module);
     }

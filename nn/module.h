@@ -160,6 +160,7 @@ class Module : protected virtual detail::ModuleEnd {
   std::vector<std::unique_ptr<Module>> children_;
   Rebuild rebuild_;
   bool training_ = true;
+  bool is_emptied_ = false;  // by a move
   std::uint64_t birth_;
 };
 

@@ -77,9 +77,12 @@ void refuse_unless_claimed(const Tensor& parameter, std::string message) {
   });
 }
 
-void add_root(const Module& module, std::uint64_t birth) {
+void add_root(const Module& module, std::uint64_t birth) noexcept {
   const std::lock_guard lock(registry().mutex);
-  registry().roots[&module] = birth;
+  try {
+    registry().roots[&module] = birth;
+  } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): a move must not fail for the sake of a check
+  }
 }
 
 void remove_root(const Module& module) {

@@ -18,7 +18,7 @@ bool is_claimed(const Tensor& parameter);
 void refuse_unless_claimed(const Tensor& parameter, std::string message);
 
 /// Keep the list of modules that have no parent. `birth` numbers them in the order in which they were made.
-void add_root(const Module& module, std::uint64_t birth);
+void add_root(const Module& module, std::uint64_t birth) noexcept;
 void remove_root(const Module& module);
 
 /// The modules without a parent that an object holds: as members, or on the heap through a pointer or a vector.

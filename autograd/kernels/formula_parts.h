@@ -40,9 +40,9 @@ template <class V>
 
 template <class V>
 [[gnu::always_inline]] inline V gelu_tanh_slope(const V& x, const V& gate) {
-  // The factor that is 0 for a large x comes first, before a power of x can overflow.
-  const V damped = x * (1 - gate * gate);
-  return 0.5 * (1 + gate + kGeluScale * damped + 3 * kGeluScale * kGeluCubic * damped * x * x);
+  // Long before the square overflows, the gate is ±1.
+  const V bend = x * (1 - gate * gate) * (kGeluScale + 3 * kGeluScale * kGeluCubic * x * x);
+  return 0.5 * (1 + gate + where(x * x < 1e4, bend, 0));
 }
 
 }  // namespace backtape::formula

@@ -147,9 +147,10 @@ Tensor clamp(const Input& x, std::optional<Scalar> low, std::optional<Scalar> hi
   const OpScope scope("clamp", x.where);
   require(low || high, "needs at least one bound");
   require(!low || !high || low->real() <= high->real(), "the lower bound is above the upper, or one is NaN");
-  return detail::record_builtin("clamp", clamped(x, low, high),
-                                wrt(x, [x = save_for(x, x), low, high](const Tensor& grad) {
-                                  return where(*x == clamped(*x, low, high), grad, 0);
+  Tensor result = clamped(x, low, high);
+  Saved inside = is_grad_enabled() && x.requires_grad() ? save(x == result) : Saved();
+  return detail::record_builtin("clamp", std::move(result), wrt(x, [inside = std::move(inside)](const Tensor& grad) {
+                                  return where(*inside, grad, 0);
                                 }));
 }
 

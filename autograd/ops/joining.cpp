@@ -56,7 +56,7 @@ std::vector<Tensor> as_vector(pool::Vector<Tensor> parts) {
 
 }  // namespace
 
-Tensor cat(List<Tensor> tensors, Axis axis, Location where) {
+Tensor cat(ArrayRef<Tensor> tensors, Axis axis, Location where) {
   const OpScope scope("cat", where);
   require(!tensors.empty(), "needs at least one tensor");
   const Tensor& first = tensors[0];
@@ -88,7 +88,7 @@ Tensor cat(List<Tensor> tensors, Axis axis, Location where) {
   return result;
 }
 
-Tensor stack(List<Tensor> tensors, Axis axis, Location where) {
+Tensor stack(ArrayRef<Tensor> tensors, Axis axis, Location where) {
   const OpScope scope("stack", where);
   pool::Vector<Tensor> parts;
   parts.reserve(tensors.size());
@@ -139,7 +139,7 @@ std::vector<Tensor> unbind(const Input& x, Axis axis) {
   return as_vector(detail::slices_of(x, axis));
 }
 
-Tensor pad(const Input& x, List<int64_t> amounts, Scalar value) {
+Tensor pad(const Input& x, ArrayRef<int64_t> amounts, Scalar value) {
   const OpScope scope("pad", x.where);
   const int64_t pairs = std::ssize(amounts) / 2;
   require(amounts.size() % 2 == 0 && pairs <= x.dim(), "needs two amounts for each of the last axes of {}, and got {}",

@@ -9,18 +9,18 @@ namespace backtape {
 
 /// An argument that takes a vector, an array or items in braces, without a copy.
 template <class T>
-class List : public std::span<const T> {
+class ArrayRef : public std::span<const T> {
  public:
-  List(std::initializer_list<T> items) : std::span<const T>(items.begin(), items.size()) {}
+  ArrayRef(std::initializer_list<T> items) : std::span<const T>(items.begin(), items.size()) {}
   template <std::convertible_to<std::span<const T>> Range>
-  List(const Range& items) : std::span<const T>(items) {}
+  ArrayRef(const Range& items) : std::span<const T>(items) {}
   template <std::contiguous_iterator Iterator>
-  List(Iterator first, Iterator end) : std::span<const T>(first, end) {}
+  ArrayRef(Iterator first, Iterator end) : std::span<const T>(first, end) {}
 };
 
 /// Joins tensors along an axis that they have, or along a new one.
-Tensor cat(List<Tensor> tensors, Axis axis = 0, Location where = Location::current());
-Tensor stack(List<Tensor> tensors, Axis axis = 0, Location where = Location::current());
+Tensor cat(ArrayRef<Tensor> tensors, Axis axis = 0, Location where = Location::current());
+Tensor stack(ArrayRef<Tensor> tensors, Axis axis = 0, Location where = Location::current());
 
 /// Views of consecutive parts of the given sizes, or of one size; then the last may be shorter.
 std::vector<Tensor> split(const Input& x, const std::vector<int64_t>& sizes, Axis axis = 0);
@@ -32,7 +32,7 @@ std::vector<Tensor> chunk(const Input& x, int64_t count, Axis axis = 0);
 std::vector<Tensor> unbind(const Input& x, Axis axis = 0);
 
 /// Adds `value` before and after each axis, from the last: {left, right, top, bottom}. Negative amounts crop.
-Tensor pad(const Input& x, List<int64_t> amounts, Scalar value = 0);
+Tensor pad(const Input& x, ArrayRef<int64_t> amounts, Scalar value = 0);
 
 /// A copy with the given axes reversed.
 Tensor flip(const Input& x, const Shape& axes);

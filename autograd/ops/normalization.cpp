@@ -54,7 +54,8 @@ Tensor normalize_rows(const Tensor& x, const Tensor& scale, const Tensor& shift,
         if (is_grad_enabled()) {
           return detail::differentiate_composition(step, {*x, *scale, *shift}, [&](const auto& in) {
             const Tensor variance = var(in[0], -1, {.correction = 0, .keepdim = true});
-            return (in[0] - mean(in[0], -1, true)) * rsqrt(variance + rows.eps) * in[1] + in[2];
+            const Tensor rough = in[0] - mean(in[0], -1, true);
+            return (rough - mean(rough, -1, true)) * rsqrt(variance + rows.eps) * in[1] + in[2];
           });
         }
         const Tensor upstream = detail::row_major(step.grad());
@@ -113,7 +114,10 @@ struct Population {
   Tensor mean_of(const Tensor& sums) const { return (is_divided ? detail::sum_over_ranks(sums) : sums) / count; }
 
   Tensor standardized(const Tensor& x, double eps) const {
-    const Tensor centred = x - mean_of(sum(x, all_but_channels(x), true));
+    const auto about_mean = [&](const Tensor& values) {
+      return values - mean_of(sum(values, all_but_channels(x), true));
+    };
+    const Tensor centred = about_mean(about_mean(x));  // twice, for what rounding leaves
     return centred * rsqrt(mean_of(sum(square(centred), all_but_channels(x), true)) + eps);
   }
 
@@ -203,7 +207,9 @@ Tensor batch_norm(const Input& x, const Tensor& running_mean, const Tensor& runn
   }
   const Tensor inverse = rsqrt(variance + options.eps).to(x.dtype());
   return detail::record_builtin(
-      "batch_norm", Columns(values, centre).affine(scale.detach() * inverse, shift), {&x, &scale, &shift},
+      "batch_norm",
+      detail::computed_from(running_mean, Columns(values, centre).affine(scale.detach() * inverse, shift)),
+      {&x, &scale, &shift},
       BatchNormRule{save(x), save(scale), save(shift), save(centre), save(inverse), options, population});
 }
 

@@ -64,7 +64,9 @@ Tensor rand(const Shape& shape, DType type, Generator& generator) {
 }
 
 Tensor rand(const Shape& shape, Generator& generator) { return rand(shape, kFloat32, generator); }
-Tensor rand_like(const Input& x, Generator& generator) { return rand(x.shape(), x.dtype(), generator); }
+Tensor rand_like(const Input& x, Generator& generator) {
+  return detail::computed_from(x, rand(x.shape(), x.dtype(), generator));
+}
 
 Tensor uniform(double low, double high, const Shape& shape, DType type, Generator& generator) {
   require(low <= high, "uniform: {} is above {}", low, high);
@@ -100,7 +102,9 @@ Tensor randn(const Shape& shape, DType type, Generator& generator) {
 }
 
 Tensor randn(const Shape& shape, Generator& generator) { return randn(shape, kFloat32, generator); }
-Tensor randn_like(const Input& x, Generator& generator) { return randn(x.shape(), x.dtype(), generator); }
+Tensor randn_like(const Input& x, Generator& generator) {
+  return detail::computed_from(x, randn(x.shape(), x.dtype(), generator));
+}
 
 Tensor normal(double mean, double deviation, const Shape& shape, DType type, Generator& generator) {
   require(deviation >= 0, "normal: the standard deviation {} is negative", deviation);

@@ -9,7 +9,7 @@ namespace {
 using kernels::Binary;
 using kernels::Reduction;
 
-constexpr int64_t kPieceElements = int64_t{1} << 16;
+constexpr int64_t kPieceElements = int64_t{1} << 15;
 
 /// A range of an axis of x, which has `rank` axes once it is broadcast.
 Tensor narrowed(const Tensor& x, int64_t rank, int64_t axis, int64_t begin, int64_t end) {
@@ -17,26 +17,30 @@ Tensor narrowed(const Tensor& x, int64_t rank, int64_t axis, int64_t begin, int6
   return alias(x, x.shape().with(axis - rank, end - begin), x.strides(), begin * x.strides()[axis - rank]);
 }
 
-/// Halves the slowest axis until the pieces are small, so the order of a sum depends on the layout alone.
+/// Cuts the slowest axis into bands until the pieces are small, so the order of a sum depends on the layout alone.
 void reduce_into(const Tensor& out, Reduction reduction, const Piece& whole,
                  const std::function<Tensor(const Piece&)>& terms) {
   const Tensor& x = whole[0];
   if (x.numel() <= kPieceElements) return copy_into(out, reduce_whole(reduction, out.shape(), terms(whole)));
   const Shape order = memory_order(x.shape(), x.strides());
   const int64_t axis = *std::ranges::find_if(order, [&](int64_t one) { return x.size(one) > 1; });
-  const auto reduce_range = [&](const Tensor& target, int64_t begin, int64_t end) {
-    const auto part = [&](const Tensor& one) { return narrowed(one, x.dim(), axis, begin, end); };
-    reduce_into(part(target), reduction, {part(x), part(whole[1]), part(whole[2])}, terms);
-  };
-  const int64_t half = x.size(axis) / 2;
-  reduce_range(out, 0, half);
-  if (out.size(axis) > 1) return reduce_range(out, half, x.size(axis));
-  const Tensor rest = allocate(out.shape(), out.dtype());
-  reduce_range(rest, half, x.size(axis));
-  const Binary join = reduction == Reduction::Max   ? Binary::Maximum
-                      : reduction == Reduction::Min ? Binary::Minimum
-                                                    : Binary::Add;
-  map_into(out, {kernels::of(out.dtype()).binary[join]}, out, rest);
+  const int64_t size = x.size(axis);
+  // Along a reduced axis each band has results of its own, which must stay few beside the elements.
+  const bool is_reduced = out.size(axis) == 1;
+  const int64_t most = is_reduced ? std::max<int64_t>(x.numel() / out.numel() / 256, 2) : size;
+  const int64_t bands = std::min({size, most, ceil_div(x.numel(), kPieceElements)});
+  const Shape shape = out.shape().with(axis, bands);
+  const Tensor results = is_reduced ? allocate(shape, strides_in_order(shape, order), out.dtype()) : out;
+  kernels::parallel_for(bands, x.numel(), [&](int64_t begin, int64_t end) {
+    for (int64_t band = begin; band < end; ++band) {
+      const auto part = [&](const Tensor& one) {
+        return narrowed(one, x.dim(), axis, size * band / bands, size * (band + 1) / bands);
+      };
+      reduce_into(is_reduced ? narrowed(results, x.dim(), axis, band, band + 1) : part(out), reduction,
+                  {part(x), part(whole[1]), part(whole[2])}, terms);
+    }
+  });
+  if (is_reduced) copy_into(out, reduce_whole(kernels::of_parts(reduction), out.shape(), results));
 }
 
 }  // namespace
@@ -102,17 +106,19 @@ Tensor Reducer::operator()(Reduction reduction) const {
   return (*this)(reduction, [](const Piece& piece) { return piece[0]; });
 }
 
-Tensor Reducer::result(const Tensor& step) const {
-  const Tensor whole = step.shape() == kept
-                           ? step
-                           : row_major_copy(alias(step, kept, broadcast_strides(step.shape(), step.strides(), kept)));
-  Shape shape;
-  Shape strides;
+Tensor Reducer::result(Tensor step) const {
+  if (step.shape() != kept)
+    step = row_major_copy(alias(step, kept, broadcast_strides(step.shape(), step.strides(), kept)));
+  if (!step.is_sole_owner()) step = alias(step, kept, step.strides());
+  // Dropping axes of size 1 changes nothing else about a tensor.
+  TensorImpl& impl = step.impl();
+  const Shape strides = std::exchange(impl.strides, {});
+  impl.shape = {};
   for (const int64_t axis : result_axes_) {
-    shape.push_back(kept[axis]);
-    strides.push_back(whole.strides()[axis]);
+    impl.shape.push_back(kept[axis]);
+    impl.strides.push_back(strides[axis]);
   }
-  return alias(whole, shape, strides);
+  return step;
 }
 
 }  // namespace backtape::detail

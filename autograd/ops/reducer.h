@@ -35,7 +35,7 @@ class Reducer {
   /// The first element of each group.
   Tensor first() const { return alias(values, distinct_kept_, values.strides()); }
   /// A step's values as the op's result.
-  Tensor result(const Tensor& step) const;
+  Tensor result(Tensor step) const;
 
   Tensor values;      // the distinct elements
   Shape kept;         // the input's shape, with 1 for the reduced axes

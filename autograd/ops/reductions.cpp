@@ -96,7 +96,8 @@ Tensor sum(const Input& x, const Axes& axes, Flag keepdim) {
   const bool is_ambiguous =
       detail::is_partial(x) && scope.is_outermost() && x.dim() > 0 && (axes.empty() || axes.size() == x.dim());
   return detail::record_builtin(
-      "sum", reduce.result(totals), wrt(x, [input = x.shape(), kept = reduce.kept, is_ambiguous](const Tensor& grad) {
+      "sum", reduce.result(std::move(totals)),
+      wrt(x, [input = x.shape(), kept = reduce.kept, is_ambiguous](const Tensor& grad) {
         require(!is_ambiguous || detail::context.after_backward == nullptr,
                 "it adds up this rank's examples alone; take their mean, or the DataParallel's batch_sum");
         return grad.reshape(kept).expand(input);
@@ -128,21 +129,28 @@ Tensor all(const Input& x, const Axes& axes, Flag keepdim) { return truth("all",
 Tensor logsumexp(const Input& x, const Axes& axes, Flag keepdim) {
   const OpScope scope("logsumexp", x.where);
   const Reducer reduce(x, axes, keepdim);
+  const bool keeps_powers = is_grad_enabled() && x.requires_grad();
   Tensor shift;
+  Tensor powers;
+  Tensor totals;
   Tensor logs;
   {
     const detail::Unrecorded unrecorded;
     const Tensor peak = reduce(Reduction::Max).to(detail::floating_for(x.dtype()));
     shift = where(isfinite(peak), peak, 0);
-    Tensor totals = reduce(Reduction::Sum, [](const Piece& piece) { return exp(piece[0] - piece[1]); }, shift);
+    const auto power = [](const Piece& piece) { return exp(piece[0] - piece[1]); };
+    if (keeps_powers) powers = power({reduce.values, shift});
+    totals = keeps_powers ? sum(powers, axes, true) : reduce(Reduction::Sum, power, shift);
     if (reduce.count != reduce.distinct_count) totals *= reduce.count / reduce.distinct_count;
     logs = log(totals) + shift;
   }
-  return detail::record_builtin("logsumexp", reduce.result(logs),
-                                wrt(x, [x = save(x), shift = save(shift), kept = reduce.kept](const Tensor& grad) {
-                                  const Tensor powers = exp(*x - *shift);
-                                  return powers * (grad.reshape(kept) / sum_to(powers, kept));
-                                }));
+  const auto rule = [x = save(x), shift = save(shift), powers = save(powers), totals = save(totals),
+                     kept = reduce.kept](const Tensor& grad) {
+    if (!is_grad_enabled()) return (*powers * (grad.reshape(kept) / *totals)).expand(x->shape());
+    const Tensor again = exp(*x - *shift);
+    return again * (grad.reshape(kept) / sum_to(again, kept));
+  };
+  return detail::record_builtin("logsumexp", reduce.result(std::move(logs)), wrt(x, rule));
 }
 
 Tensor cumsum(const Input& x, Axis axis) {

@@ -24,7 +24,7 @@ Tensor logsumexp(const Input& x, const Axes& axes = {}, Flag keepdim = false);
 
 /// For `var` and `std`.
 struct VarianceOptions {
-  int64_t correction = 1;  ///< The sum of squares is divided by the count less this.
+  Integer correction = 1;  ///< The sum of squares is divided by the count less this.
   bool keepdim = false;
 };
 /// The variance and the standard deviation.

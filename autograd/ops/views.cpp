@@ -190,7 +190,7 @@ Tensor slice(const Input& x, Axis axis, std::optional<int64_t> start, std::optio
   });
 }
 
-Tensor select(const Input& x, Axis axis, int64_t index) {
+Tensor select(const Input& x, Axis axis, Integer index) {
   const OpScope scope("select", x.where);
   axis = wrap_axis(axis, x.shape());
   const int64_t size = x.shape()[axis];
@@ -200,7 +200,7 @@ Tensor select(const Input& x, Axis axis, int64_t index) {
             {},
             x.shape().without(axis),
             strides.without(axis),
-            (index < 0 ? index + size : index) * strides[axis]};
+            (index + (index < 0 ? size : 0)) * strides[axis]};
   });
 }
 

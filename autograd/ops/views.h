@@ -31,7 +31,7 @@ Tensor expand(const Input& x, const Shape& sizes);
 Tensor slice(const Input& x, Axis axis, std::optional<int64_t> start, std::optional<int64_t> stop = {},
              int64_t step = 1);
 /// One index along an axis, which goes.
-Tensor select(const Input& x, Axis axis, int64_t index);
+Tensor select(const Input& x, Axis axis, Integer index);
 
 /// x itself if it is row-major, or else such a copy.
 Tensor contiguous(const Input& x);

@@ -40,6 +40,11 @@ TEST(Growth, LoopsOverPartsPassOverTheWholeOnlyAFewTimes) {
               }),
               50);
   }
+  EXPECT_LT(large_ops_in([&] {
+              for (int64_t i = 0; i < 100; ++i) sum(x[0][i % 50]).backward();
+            }),
+            20);
+  EXPECT_MATCH(x.grad()[{0, Slice(49, 51), 3}], tensor({2, 0}));
 }
 
 TEST(Growth, ManyModulesAndGroupsAreNoBurden) {

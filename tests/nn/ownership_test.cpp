@@ -57,6 +57,12 @@ TEST(Ownership, AStepRefusesAParameterThatWasReplacedButNotOneThatIsShared) {
   }
 }
 
+TEST(Ownership, AModelThatHasLostAChildCannotBeListedOrSaved) {
+  Sequential model{Linear(2, 2)};
+  const Sequential thief{std::move(model.at<Linear>(0))};
+  EXPECT_ERROR(model.state_dict(), "the module 0 was moved out");
+}
+
 static_assert(std::convertible_to<Registered&, Tensor&> && !std::is_constructible_v<Tensor, Registered&> &&
               !std::is_assignable_v<Tensor&, Registered&>);
 

@@ -12,7 +12,7 @@ template <class T>
 void weigh_runs(const Runs& runs, const void* factors, void* out) {
   using P = Pack<T>;
   const auto [data, offsets, count, width] = runs;
-  if (count > 64) {  // adding halves keeps a long float32 sum accurate
+  if (count > 512) {  // adding stretches, and then halves, keeps a long float32 sum accurate
     const Scratch rest(width * int64_t{sizeof(T)});
     const int64_t half = count / 2;
     weigh_runs<T>({data, offsets, half, width}, factors, out);
@@ -25,12 +25,17 @@ void weigh_runs(const Runs& runs, const void* factors, void* out) {
                       width = width]<int kVectors>(int64_t first, int64_t lanes) {
     P sums[kVectors];
     for (P& sum : sums) sum = 0;
-    for (int64_t i = 0; i < count; ++i) {
-      for (int v = 0; v < kVectors; ++v) {
-        const int64_t c = first + v * P::kLanes;
-        sums[v] = mul_add(P::load(data + offsets[i] + c, lanes),
-                          P::load(static_cast<const T*>(factors) + i * width + c, lanes), sums[v]);
+    for (int64_t stretch = 0; stretch < count; stretch += 32) {
+      P parts[kVectors];
+      for (P& part : parts) part = 0;
+      for (int64_t i = stretch; i < smaller(stretch + 32, count); ++i) {
+        for (int v = 0; v < kVectors; ++v) {
+          const int64_t c = first + v * P::kLanes;
+          parts[v] = mul_add(P::load(data + offsets[i] + c, lanes),
+                             P::load(static_cast<const T*>(factors) + i * width + c, lanes), parts[v]);
+        }
       }
+      for (int v = 0; v < kVectors; ++v) sums[v] = sums[v] + parts[v];
     }
     for (int v = 0; v < kVectors; ++v) sums[v].store(static_cast<T*>(out) + first + v * P::kLanes, lanes);
   };
