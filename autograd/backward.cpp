@@ -206,7 +206,7 @@ class Sweep final : public BackwardStep {
         if (may_pass && part.region.is_box() && entry.rule_type->locate(entry.rule(), part.region)) {
           add_part(Place(entry.inputs()[0]), part);
         } else if (const Tensor* const total = takes_parts(node.key()); total != nullptr && part.region.is_box()) {
-          add_into(*total, {part.region, copy_of(part.gradient)});  // which could be a view of the total
+          detail::add_into(*total, Part{part.region, copy_of(part.gradient)});  // it could be a view of the total
           total->mark_changed();
         } else {
           staying.list.push_back(std::move(part));
