@@ -5,6 +5,7 @@
 #include <backtape/autograd/entry.h>
 #include <backtape/autograd/saved.h>
 
+#include <algorithm>
 #include <array>
 #include <new>
 #include <optional>
@@ -73,7 +74,7 @@ inline bool wants_entry(std::span<const Tensor> results, std::span<const Tensor*
   for (const Tensor* input : inputs) {
     if (!input->defined()) continue;
     wanted |= needs_gradient(*input);
-    if (input->impl().detached_at > detached_at) detached_at = input->impl().detached_at;
+    detached_at = std::max(detached_at, input->impl().detached_at);
   }
   bool has_floats = false;
   for (const Tensor& result : results) {

@@ -115,7 +115,8 @@ std::vector<std::pair<std::string, std::shared_ptr<detail::Slot>>> Module::slots
 }
 
 void Module::watch_unregistered(const std::set<const void*>& listed) const {
-  const std::span object(static_cast<const std::byte*>(dynamic_cast<const void*>(this)), &end_of_members);
+  const void* const start = dynamic_cast<const void*>(this);
+  const std::span object(static_cast<const std::byte*>(start), &end_of_members);
   for (const Module* stray : roots_held_by(object, *this, birth_)) {
     for (const auto& [name, slot] : stray->slots()) {
       if (!slot->is_parameter || listed.contains(&slot->tensor.impl())) continue;

@@ -195,6 +195,7 @@ class Layer : public Module {
     if constexpr (kBuiltIn) {
       return run(x, std::forward<Rest>(rest)...);
     } else {
+      // NOLINTNEXTLINE(performance-unnecessary-copy-initialization): forward may assign to the variable that x names
       const Tensor own = x;
       return call(Input(own, x.where), std::forward<Rest>(rest)...);
     }

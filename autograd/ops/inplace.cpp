@@ -99,7 +99,7 @@ const Tensor& unless_picked(const Tensor& temporary, const char* name, Location 
     const OpScope scope(name, where);
     require_view(temporary);
   }
-  return temporary;
+  return temporary;  // NOLINT(bugprone-return-const-ref-from-parameter): it is used within the expression
 }
 
 void update(const char* name, Binary op, Tensor (*compute)(const Operand&, const Operand&), const Tensor& target,

@@ -66,6 +66,7 @@ TEST(Tensor, SharesACallersBuffer) {
   EXPECT_ERROR(turned.span<float>(), "contiguous");
 }
 
+// NOLINTBEGIN(readability-implicit-bool-conversion): it counts the calls that compile
 template <class T>
 constexpr int kAxisUses = requires(Tensor x, T a) { max(x, a); } + requires(Tensor x, T a) { topk(x, 1, a); } +
                           requires(Tensor x, T a) { sort(x, a); } + requires(Tensor x, T a) { argmax(x, a); } +
@@ -73,6 +74,7 @@ constexpr int kAxisUses = requires(Tensor x, T a) { max(x, a); } + requires(Tens
                           requires(Tensor x, T a) { cat({x, x}, a); } + requires(Tensor x, T a) { x.flatten(a); } +
                           requires(Tensor x, T a) { squeeze(x, a); } + requires(Tensor x, T a) { gather(x, a, x); } +
                           requires(Tensor x, T a) { x.size(a); } + requires(Tensor x, T a) { x.shape()[a]; };
+// NOLINTEND(readability-implicit-bool-conversion)
 static_assert(kAxisUses<size_t> == 12 && kAxisUses<double> == 0 && kAxisUses<bool> == 0);
 
 template <class T>

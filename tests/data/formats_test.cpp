@@ -98,8 +98,8 @@ TEST(Formats, WhatIsWrittenCanBeRead) {
   EXPECT_TRUE(equal(read_npz(folder / "blank.npz").at("x"), blank));
 
   write_safetensors(folder / "file", {{{"x", ones({1})}}});
-  EXPECT_ERROR(write_safetensors(folder / "file", {{}, {{"note", std::string(100'000'000, 'x')}}}),
-               "could not be read again");
+  const std::string note(100'000'000, 'x');  // NOLINT(bugprone-string-constructor): past the format's limit
+  EXPECT_ERROR(write_safetensors(folder / "file", {{}, {{"note", note}}}), "could not be read again");
   EXPECT_TRUE(read_safetensors(folder / "file").tensors.contains("x"));
   EXPECT_ERROR(write_png(folder / "wide.png", zeros({1}, kUInt8).expand({20'000, 20'000})), "the limit is 250 million");
 }

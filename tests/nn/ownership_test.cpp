@@ -89,7 +89,7 @@ TEST(Ownership, ArgumentsOutliveTheMembersThatTheyCameFrom) {
       a = x + 10;
       b = y + 10;
       out = x * y;
-      return x;
+      return x;  // NOLINT(bugprone-return-const-ref-from-parameter): the mistake under test
     }
     Tensor a = tensor(2);
     Tensor b = tensor(3);
