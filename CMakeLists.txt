@@ -3,7 +3,7 @@ project(backtape VERSION 0.1.0 LANGUAGES CXX
         DESCRIPTION "Tape-based automatic differentiation and neural networks for the CPU")
 
 # Inside another project, data and nn are built if the file formats' libraries are there.
-set(BACKTAPE_FORMAT_MODULES libdeflate zlib libzip libpng libturbojpeg libexif libutf8proc)
+set(BACKTAPE_FORMAT_MODULES libdeflate zlib libzip libpng libjpeg libexif libutf8proc)
 find_package(PkgConfig QUIET)
 if(PKG_CONFIG_FOUND)
   pkg_check_modules(BACKTAPE_FORMATS QUIET ${BACKTAPE_FORMAT_MODULES})

@@ -51,7 +51,7 @@ if(PROJECT_IS_TOP_LEVEL)
   set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)
   set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)
   set(CPACK_DEBIAN_PACKAGE_RECOMMENDS
-      "libfmt-dev, pkg-config, libdeflate-dev, zlib1g-dev, libzip-dev, libpng-dev, libturbojpeg0-dev, libexif-dev, libcsv-dev, libutf8proc-dev")
+      "libfmt-dev, pkg-config, libdeflate-dev, zlib1g-dev, libzip-dev, libpng-dev, libjpeg-dev, libexif-dev, libcsv-dev, libutf8proc-dev")
   set(CPACK_DEBIAN_PACKAGE_SUGGESTS dataset-fashion-mnist)
   include(CPack)
 endif()

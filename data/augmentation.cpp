@@ -6,36 +6,67 @@
 #include <cstring>
 
 namespace backtape::data {
+namespace {
+
+/// `planes` is [count, channels, height, width]. Each picture is moved by up to `padding`, or by as much more as a
+/// smaller result leaves room for.
+Tensor crop_at_random(const Tensor& planes, int64_t height, int64_t width, int64_t padding, Generator& generator) {
+  const int64_t channels = planes.size(1);
+  const int64_t from_height = planes.size(2);
+  const int64_t from_width = planes.size(3);
+  Tensor result = detail::allocate({planes.size(0), channels, height, width}, planes.dtype());
+  const Generator draws = generator.take(2 * planes.size(0));
+  const int64_t size = element_size(planes.dtype());
+  kernels::parallel_for(planes.size(0) * channels, result.numel() / 2, [&](int64_t begin, int64_t end) {
+    for (int64_t plane = begin; plane < end; ++plane) {
+      const auto shift = [&](int64_t axis, int64_t room) {
+        return Generator::scaled(draws.peek(plane / channels * 2 + axis), 2 * padding + room + 1) - padding - room;
+      };
+      const int64_t down = shift(0, from_height - height);
+      const int64_t right = shift(1, from_width - width);
+      std::byte* const to = detail::data(result) + plane * height * width * size;
+      const std::byte* const from = detail::data(planes) + plane * from_height * from_width * size;
+      std::memset(to, 0, height * width * size);
+      const int64_t left = std::max<int64_t>(right, 0);
+      const int64_t count = std::min(width, from_width + right) - left;
+      for (int64_t y = std::max<int64_t>(down, 0); y < std::min(height, from_height + down) && count > 0; ++y)
+        std::memcpy(to + (y * width + left) * size, from + ((y - down) * from_width + left - right) * size,
+                    count * size);
+    }
+  });
+  return result;
+}
+
+}  // namespace
 
 Augmentation random_shift(int64_t most, const Shape& picture) {
-  require(most >= 0 && (picture.empty() || picture.size() == 2), "random_shift: cannot shift {} by {}", picture, most);
+  require(most >= 0 && (picture.empty() || picture.size() >= 2), "random_shift: cannot shift {} by {}", picture, most);
   return [=](const Tensor& x, Generator& generator) {
     require(x.dim() >= (picture.empty() ? 3 : 2),
             "random_shift: a batch of shape {} needs the pictures' height and width", x.shape());
-    const int64_t height = picture.empty() ? x.size(-2) : picture[0];
-    const int64_t width = picture.empty() ? x.size(-1) : picture[1];
-    const Tensor source = detail::row_major(x.detach()).reshape({x.size(0), -1, height, width});
-    Tensor result = detail::allocate(x.shape(), x.dtype());
-    const Generator draws = generator.take(2 * x.size(0));
-    const int64_t size = element_size(x.dtype());
-    const int64_t planes = source.size(1);
-    kernels::parallel_for(x.size(0) * planes, x.numel() / 2, [&](int64_t begin, int64_t end) {
-      for (int64_t plane = begin; plane < end; ++plane) {
-        const auto shift = [&](int64_t axis) {
-          return Generator::scaled(draws.peek(plane / planes * 2 + axis), 2 * most + 1) - most;
-        };
-        const auto [down, right] = std::pair(shift(0), shift(1));
-        std::byte* const to = detail::data(result) + plane * height * width * size;
-        const std::byte* const from = detail::data(source) + plane * height * width * size;
-        std::memset(to, 0, height * width * size);
-        for (int64_t y = std::max<int64_t>(down, 0); y < std::min(height, height + down) && std::abs(right) < width;
-             ++y) {
-          std::memcpy(to + (y * width + std::max<int64_t>(right, 0)) * size,
-                      from + ((y - down) * width + std::max<int64_t>(-right, 0)) * size,
-                      (width - std::abs(right)) * size);
-        }
-      }
-    });
+    const Shape& shape = picture.empty() ? x.shape() : picture;
+    const Tensor planes = detail::row_major(x.detach()).reshape({x.size(0), -1, shape[-2], shape[-1]});
+    return crop_at_random(planes, shape[-2], shape[-1], most, generator).reshape(x.shape());
+  };
+}
+
+Augmentation random_crop(int64_t height, int64_t width, int64_t padding) {
+  require(height > 0 && width > 0 && padding >= 0, "random_crop: cannot cut {} × {} with a padding of {}", height,
+          width, padding);
+  return [=](const Tensor& x, Generator& generator) {
+    require(x.dim() >= 3 && height <= x.size(-2) + 2 * padding && width <= x.size(-1) + 2 * padding,
+            "random_crop: a batch of shape {} does not hold pictures of {} × {} or more once padded", x.shape(), height,
+            width);
+    const Tensor planes = detail::row_major(x.detach()).reshape({x.size(0), -1, x.size(-2), x.size(-1)});
+    return crop_at_random(planes, height, width, padding, generator)
+        .reshape(x.shape().with(x.dim() - 2, height).with(x.dim() - 1, width));
+  };
+}
+
+Augmentation compose(std::vector<Augmentation> steps) {
+  return [steps = std::move(steps)](const Tensor& x, Generator& generator) {
+    Tensor result = x;
+    for (const Augmentation& step : steps) result = step(result, generator);
     return result;
   };
 }

@@ -1,20 +1,24 @@
 #include <backtape/data/csv.h>
-#include <backtape/data/text.h>
 
 #include <csv.h>
-#include <fast_float/fast_float.h>
 
 #include <algorithm>
 
 namespace backtape::data {
+namespace {
 
-CsvSplitter::CsvSplitter(char separator, Visit visit, size_t most_bytes)
+constexpr unsigned char kOptions = CSV_REPALL_NL | CSV_STRICT | CSV_STRICT_FINI;
+
+}  // namespace
+
+CsvSplitter::CsvSplitter(char separator, Visit visit)
     : parser_(new csv_parser, [](csv_parser* parser) { csv_free(parser), delete parser; }),
       visit_(std::move(visit)),
-      text_(std::make_unique_for_overwrite<char[]>(std::min(most_bytes, kMaxRowBytes) + 1)) {
-  csv_init(parser_.get(), CSV_REPALL_NL | CSV_STRICT | CSV_STRICT_FINI);
+      skips_empty_(separator == ' '),
+      text_(std::make_unique_for_overwrite<char[]>(kMaxRowBytes + 1)) {
+  csv_init(parser_.get(), kOptions);
   csv_set_delim(parser_.get(), separator);
-  csv_set_blk_size(parser_.get(), std::min(most_bytes, size_t{1} << 20) + 1);
+  csv_set_blk_size(parser_.get(), size_t{1} << 20);
 }
 
 void CsvSplitter::on_cell(void* text, size_t size, void* self) noexcept {
@@ -36,6 +40,7 @@ void CsvSplitter::on_row(int terminator, void* self) noexcept {
 }
 
 inline void CsvSplitter::add_cell(const char* text, size_t size) {
+  if (size == 0 && skips_empty_) return;
   require(used_ + size <= kMaxRowBytes && cells_.size() < kMaxColumns,
           "line {} is past the limit of {} MB or {} columns", line_, kMaxRowBytes >> 20, kMaxColumns);
   char* const copy = &text_[used_];
@@ -62,24 +67,20 @@ void CsvSplitter::check(bool well_formed) const {
 }
 
 void CsvSplitter::feed(std::string_view text) {
-  check(csv_parse(parser_.get(), text.data(), text.size(), on_cell, on_row, this) == text.size());
+  const auto parse = [&](size_t size, unsigned char options) {
+    csv_set_opts(parser_.get(), options);
+    text.remove_prefix(csv_parse(parser_.get(), text.data(), size, on_cell, on_row, this));
+  };
+  // A quote inside an unquoted cell is text, as in 10" pot. Any other stray quote could swallow rows.
+  for (parse(text.size(), kOptions); text.starts_with('"') && parser_->quoted == 0; parse(text.size(), kOptions)) {
+    const size_t left = text.size();
+    parse(1, CSV_REPALL_NL);
+    check(text.size() < left);
+  }
+  check(text.empty());
 }
 
 void CsvSplitter::finish() { check(csv_fini(parser_.get(), on_cell, on_row, this) == 0); }
-
-std::optional<double> parse_number(std::string_view cell) {
-  if (cell.starts_with('+')) cell.remove_prefix(1);
-  for (const char point : {'.', ','}) {
-    double value = 0;
-    const auto [end, error] =
-        fast_float::from_chars_advanced(cell.data(), cell.data() + cell.size(), value,
-                                        fast_float::parse_options(fast_float::chars_format::general, point));
-    if (error == std::errc() && end == cell.data() + cell.size()) return value;
-  }
-  const std::string word = lower_case(cell.substr(0, 6));
-  if (word == "true" || word == "false") return word == "true" ? 1 : 0;
-  return std::nullopt;
-}
 
 std::string csv_cell(std::string_view text) {
   const bool is_formula =

@@ -1,12 +1,12 @@
 #pragma once
 
-// The cells of CSV text, and the numbers in them.
+// The cells of CSV text.
 
 #include <backtape/autograd/error.h>
+#include <backtape/data/cells.h>
 
 #include <functional>
 #include <memory>
-#include <optional>
 #include <span>
 #include <string>
 
@@ -24,8 +24,8 @@ class CsvSplitter {
  public:
   using Visit = std::function<void(Cells cells, std::int64_t line)>;
 
-  /// `most_bytes` bounds the whole text, if that is known.
-  CsvSplitter(char separator, Visit visit, std::size_t most_bytes = kMaxRowBytes);
+  /// A run of spaces is one separator.
+  CsvSplitter(char separator, Visit visit);
   void feed(std::string_view text);
   void finish();
 
@@ -38,6 +38,7 @@ class CsvSplitter {
 
   std::unique_ptr<csv_parser, void (*)(csv_parser*)> parser_;
   Visit visit_;
+  bool skips_empty_;
   std::unique_ptr<char[]> text_;  // of the row so far
   std::size_t used_ = 0;
   std::vector<std::string_view> cells_;
@@ -45,9 +46,6 @@ class CsvSplitter {
   bool after_return_ = false;
   std::exception_ptr error_;  // it cannot pass through the C library
 };
-
-/// A number with a decimal point or comma; "true" and "false" count as 1 and 0.
-std::optional<double> parse_number(std::string_view cell);
 
 /// The text as one cell that a spreadsheet will neither split nor run as a formula.
 std::string csv_cell(std::string_view text);

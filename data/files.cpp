@@ -17,12 +17,12 @@ namespace fs = std::filesystem;
 using File = std::unique_ptr<std::FILE, int (*)(std::FILE*)>;
 
 constexpr int64_t kFreelyUnpacked = int64_t{256} << 20;
-constexpr int64_t kLargestRatio = 100;
 
 std::string last_error() { return std::generic_category().message(errno); }
 
 Tensor read_stored(const Path& path) {
   std::error_code error;
+  require(!fs::is_other(path.c_str(), error), "it is a pipe or a device, not a regular file");
   const auto size = fs::file_size(path.c_str(), error);
   require(!error, "cannot read it: {}", error.message());
   const File file(std::fopen(path.c_str(), "rb"), std::fclose);
@@ -37,7 +37,8 @@ int64_t gunzip_into(std::string_view packed, const Tensor& out) {
   const std::unique_ptr<libdeflate_decompressor, void (*)(libdeflate_decompressor*)> decompressor(
       libdeflate_alloc_decompressor(), libdeflate_free_decompressor);
   int64_t total = 0;
-  while (!packed.empty()) {
+  // Zeros may pad the file to a whole block.
+  while (packed.find_first_not_of('\0') != std::string_view::npos) {
     size_t read = 0;
     size_t written = 0;
     const auto result = libdeflate_gzip_decompress_ex(decompressor.get(), packed.data(), packed.size(),
@@ -50,13 +51,35 @@ int64_t gunzip_into(std::string_view packed, const Tensor& out) {
   return total;
 }
 
-void write_and_flush(const fs::path& path, const std::vector<std::string_view>& parts) {
-  const File file(std::fopen(path.c_str(), "wbx"), std::fclose);
+void write_parts(const File& file, const std::vector<std::string_view>& parts) {
   bool written = file != nullptr;
   for (const std::string_view part : parts) {
     written = written && (part.empty() || std::fwrite(part.data(), part.size(), 1, file.get()) == 1);
   }
-  if (!written || std::fflush(file.get()) != 0 || fsync(fileno(file.get())) != 0) fail("{}", last_error());
+  if (!written || std::fflush(file.get()) != 0) fail("{}", last_error());
+}
+
+void replace_file(fs::path path, const std::vector<std::string_view>& parts) {
+  std::error_code unknown;
+  for (int links = 0; fs::is_symlink(path, unknown); ++links) {
+    require(links < 40, "its links form a loop");
+    path = path.parent_path() / fs::read_symlink(path, unknown);
+  }
+  const fs::path temporary = fmt::format("{}.{:08x}.partial", path.c_str(), std::random_device()());
+  try {
+    const File file(std::fopen(temporary.c_str(), "wbx"), std::fclose);
+    if (file && fs::exists(path, unknown)) fs::permissions(temporary, fs::status(path, unknown).permissions(), unknown);
+    write_parts(file, parts);
+    if (fsync(fileno(file.get())) != 0 || std::rename(temporary.c_str(), path.c_str()) != 0) fail("{}", last_error());
+  } catch (const Error&) {
+    std::remove(temporary.c_str());
+    throw;
+  }
+  // The new name lasts through a power cut only once its folder is on disk too.
+  if (const int folder = open(fs::absolute(temporary).parent_path().c_str(), O_RDONLY | O_CLOEXEC); folder >= 0) {
+    fsync(folder);
+    close(folder);
+  }
 }
 
 }  // namespace
@@ -93,19 +116,14 @@ Tensor read_bytes(const Path& path) {
 }
 
 void write_file(const Path& path, const std::vector<std::string_view>& parts) {
-  const fs::path temporary = fmt::format("{}.{:08x}.partial", path.c_str(), std::random_device()());
-  try {
-    write_and_flush(temporary, parts);
-    if (std::rename(temporary.c_str(), path.c_str()) != 0) fail("{}", last_error());
-  } catch (const Error& error) {
-    std::remove(temporary.c_str());
-    fail("{}: cannot write it: {}", path.c_str(), error.what());
-  }
-  // The new name lasts through a power cut only once its folder is on disk too.
-  if (const int folder = open(fs::absolute(temporary).parent_path().c_str(), O_RDONLY | O_CLOEXEC); folder >= 0) {
-    fsync(folder);
-    close(folder);
-  }
+  naming(path + ": cannot write it", [&] {
+    std::error_code unknown;
+    if (fs::is_other(path.c_str(), unknown) || fs::equivalent(path.c_str(), "/dev/stdout", unknown)) {
+      write_parts(File(std::fopen(path.c_str(), "ab"), std::fclose), parts);
+    } else {
+      replace_file(path.c_str(), parts);
+    }
+  });
 }
 
 }  // namespace backtape::data

@@ -16,13 +16,16 @@ Tensor read_bytes(const Path& path);
 Tensor gunzip(std::string_view packed);
 
 /// Writes the parts under a temporary name, flushes them to disk and renames the file, so that `path`
-/// holds the old contents or the new, whatever happens.
+/// holds the old contents or the new, whatever happens. Links are followed, the file keeps its mode, and a pipe
+/// or a device is written to as it is.
 void write_file(const Path& path, const std::vector<std::string_view>& parts);
 
 /// The bytes of a contiguous tensor.
 inline std::string_view bytes_of(const Tensor& x) {
   return {detail::data<char>(x), static_cast<std::size_t>(x.nbytes())};
 }
+
+inline constexpr int64_t kLargestRatio = 100;
 
 /// The most that `packed` bytes of gzip or zip may unpack to. Anything more is taken for a bomb.
 int64_t unpacked_limit(int64_t packed);

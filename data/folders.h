@@ -14,6 +14,7 @@ struct FileName {
   std::string family;  // the words that tell one dataset from another
   bool is_train = false;
   bool is_test = false;
+  bool is_validation = false;
   bool is_inputs = false;
   bool is_labels = false;
   bool is_array = false;
@@ -40,10 +41,12 @@ std::vector<std::filesystem::path> visible_entries(const std::filesystem::path& 
 /// Shorter names come first, which puts 2.png before 10.png.
 bool is_named_before(const std::filesystem::path& a, const std::filesystem::path& b);
 
-/// The name in lower case, without ".gz".
+/// The name in lower case, without ".gz", and without ".zip" after a table's name.
 std::string plain_name(const std::filesystem::path& path);
 
 bool has_table_name(const std::filesystem::path& path);
 bool has_picture_name(const std::filesystem::path& path);
+/// Text that is kept beside pictures, such as notes.txt.
+bool has_note_name(const std::filesystem::path& path);
 
 }  // namespace backtape::data

@@ -10,6 +10,7 @@
 
 #include <algorithm>
 #include <charconv>
+#include <cmath>
 
 namespace backtape::data {
 namespace {
@@ -69,6 +70,7 @@ Tensor decode_text(const Tensor& bytes, int64_t offset, Encoding encoding, const
     const std::string_view word(reinterpret_cast<const char*>(begin), end - begin);
     if (const auto number = parse_number(word); number && word.find(',') == std::string_view::npos)
       numbers.push_back(*number);
+    if (word == "nan") numbers.push_back(NAN);
   }
   return std::ssize(numbers) == shape.numel() ? tensor(numbers).reshape(shape) : text;
 }

@@ -1,70 +1,20 @@
 #include <backtape/autograd/ops.h>
+#include <backtape/data/decoders.h>
 #include <backtape/data/files.h>
 #include <backtape/data/pictures.h>
 
 #include <libexif/exif-data.h>
 #include <png.h>
-#include <turbojpeg.h>
 
 namespace backtape::data {
 namespace {
 
-using namespace std::string_view_literals;
-
-const unsigned char* unsigned_bytes(std::string_view bytes) {
-  return reinterpret_cast<const unsigned char*>(bytes.data());
-}
-
-void require_readable_size(int64_t height, int64_t width) {
-  require(height * width <= kMaxPicturePixels, "it is {} × {} pixels, and the limit is {} million", width, height,
-          kMaxPicturePixels / 1'000'000);
-}
-
-Tensor allocate_picture(int64_t height, int64_t width) {
-  require_readable_size(height, width);
-  return detail::allocate({height, width, 4}, kUInt8);
-}
-
-Tensor decode_png(std::string_view bytes) {
-  png_image image{};
-  image.version = PNG_IMAGE_VERSION;
-  const std::unique_ptr<png_image, void (*)(png_image*)> closer(&image, png_image_free);
-  require(png_image_begin_read_from_memory(&image, bytes.data(), bytes.size()) != 0, "it is a damaged PNG file: {}",
-          image.message);
-  image.format = PNG_FORMAT_RGBA;
-  image.flags |= PNG_IMAGE_FLAG_16BIT_sRGB;
-  Tensor picture = allocate_picture(image.height, image.width);
-  require(png_image_finish_read(&image, nullptr, detail::data(picture), 0, nullptr) != 0,
-          "it is a damaged PNG file: {}", image.message);
-  return picture;
-}
-
-Tensor decode_jpeg(std::string_view bytes) {
-  const std::unique_ptr<void, int (*)(tjhandle)> decoder(tjInitDecompress(), tjDestroy);
-  const auto check = [&](int status) {
-    if (status != 0) fail("it is a damaged or unusual JPEG file: {}", tjGetErrorStr2(decoder.get()));
-  };
-  int width = 0;
-  int height = 0;
-  int sampling = 0;
-  int colours = 0;
-  check(tjDecompressHeader3(decoder.get(), unsigned_bytes(bytes), bytes.size(), &width, &height, &sampling, &colours));
-  require(width > 0 && height > 0, "it is a JPEG file without a picture");
-  const bool is_print = colours == TJCS_CMYK || colours == TJCS_YCCK;
-  Tensor picture = allocate_picture(height, width);
-  check(tjDecompress2(decoder.get(), unsigned_bytes(bytes), bytes.size(), detail::data<unsigned char>(picture), width,
-                      0, height, is_print ? TJPF_CMYK : TJPF_RGBA, TJFLAG_LIMITSCANS | TJFLAG_STOPONWARNING));
-  if (!is_print) return picture;
-  for (const Tensor& row : unbind(picture))
-    row.copy_(row.to(kFloat32) * row[{Slice(), Slice(3)}] / 255);  // inks are stored inverted
-  picture[{Ellipsis, 3}] = 255;
-  return picture;
-}
-
-/// Turns a picture as the orientation tag in a JPEG file or an EXIF block says.
+/// Turns a picture as the orientation tag in an EXIF block says.
 Tensor upright(const Tensor& picture, std::string_view tagged) {
+  if (tagged.empty()) return picture;
   const std::unique_ptr<ExifData, void (*)(ExifData*)> exif(
-      exif_data_new_from_data(unsigned_bytes(tagged), static_cast<unsigned>(std::min<size_t>(tagged.size(), 1 << 20))),
+      exif_data_new_from_data(reinterpret_cast<const unsigned char*>(tagged.data()),
+                              static_cast<unsigned>(tagged.size())),
       exif_data_unref);
   const ExifEntry* entry = exif ? exif_content_get_entry(exif->ifd[EXIF_IFD_0], EXIF_TAG_ORIENTATION) : nullptr;
   const int tag =
@@ -99,16 +49,21 @@ Tensor resize_rows(const Tensor& picture, int64_t height) {
   return stack(rows).reshape(picture.shape().with(0, height));
 }
 
+/// Lays the shades, or by default the colours in grey, over the background that shows them best.
+Tensor opaque(const Tensor& shades, const Tensor& colours) {
+  const Tensor grey = matmul(colours, tensor({0.299, 0.587, 0.114, 0.0}));
+  const Tensor opacity = colours[{Ellipsis, 3}] / 255;
+  const double behind = sum(grey * opacity).item() < 128 * sum(opacity).item() ? 255 : 0;
+  return clamp(behind + opacity * ((shades.defined() ? shades : grey) - behind) + 0.5, 0, 255).to(kUInt8).contiguous();
+}
+
 }  // namespace
 
 Tensor parse_picture(std::string_view bytes) {
-  if (bytes.starts_with("\xFF\xD8")) return upright(decode_jpeg(bytes), bytes);
-  require(bytes.starts_with("\x89PNG"), "it is not a PNG or JPEG picture");
-  const size_t chunk = std::min(bytes.find("eXIfMM"), bytes.find("eXIfII"));
-  const Tensor picture = decode_png(bytes);
-  return chunk == std::string_view::npos
-             ? picture
-             : upright(picture, std::string("Exif\0\0"sv).append(bytes.substr(chunk + 4, 65000)));
+  const bool is_jpeg = bytes.starts_with("\xFF\xD8");
+  require(is_jpeg || bytes.starts_with("\x89PNG"), "it is not a PNG or JPEG picture");
+  const auto [pixels, exif] = is_jpeg ? decode_jpeg(bytes) : decode_png(bytes);
+  return upright(pixels, exif);
 }
 
 Tensor read_picture(const Path& path) {
@@ -149,11 +104,12 @@ Tensor resized(const Tensor& picture, int64_t height, int64_t width) {
 }
 
 Tensor as_grey(const Tensor& picture, int64_t height, int64_t width) {
+  return opaque({}, resized(picture, height, width));
+}
+
+Tensor as_colour(const Tensor& picture, int64_t height, int64_t width) {
   const Tensor colours = resized(picture, height, width);
-  const Tensor grey = matmul(colours, tensor({0.299, 0.587, 0.114, 0.0}));
-  const Tensor opacity = colours[{Ellipsis, 3}] / 255;
-  const double behind = sum(grey * opacity).item() < 128 * sum(opacity).item() ? 255 : 0;
-  return clamp(behind + opacity * (grey - behind) + 0.5, 0, 255).to(kUInt8).contiguous();
+  return opaque(colours.permute({2, 0, 1})[Slice(0, 3)], colours);
 }
 
 }  // namespace backtape::data

@@ -25,5 +25,7 @@ Tensor resized(const Tensor& picture, int64_t height, int64_t width);
 /// What `read_picture` gave, as uint8 shades of grey of the given size. A transparent background becomes
 /// white behind a dark picture, and black behind a light one.
 Tensor as_grey(const Tensor& picture, int64_t height, int64_t width);
+/// The same in colour, as [3, height, width].
+Tensor as_colour(const Tensor& picture, int64_t height, int64_t width);
 
 }  // namespace backtape::data

@@ -130,6 +130,29 @@ TensorFile read_safetensors(const Path& path) {
   return naming(path, [&] { return parse_safetensors(bytes); });
 }
 
+TensorFile read_safetensors_shards(const Path& index) {
+  const Tensor bytes = read_bytes(index);
+  return naming(index, [&] {
+    Metadata homes;
+    try {
+      require_header_within_limits(bytes_of(bytes));
+      json::parse(bytes_of(bytes)).at("weight_map").get_to(homes);
+    } catch (const json::exception&) {
+      fail("it is not an index of shards: it has no weight_map of names");
+    }
+    TensorFile whole;
+    std::map<std::string, TensorFile> shards;
+    for (const auto& [name, shard] : homes) {
+      require(shard.find('/') == std::string::npos, "the shard {} is not in the index's folder", shard);
+      if (!shards.contains(shard)) shards[shard] = read_safetensors(index.substr(0, index.rfind('/') + 1) + shard);
+      require(shards[shard].tensors.contains(name), "it lists {} in {}, which does not hold it", name, shard);
+      whole.tensors[name] = shards[shard].tensors[name];
+      whole.metadata.merge(shards[shard].metadata);
+    }
+    return whole;
+  });
+}
+
 void write_safetensors(const Path& path, const TensorFile& file) {
   // Wider elements come first, which aligns every tensor for readers that map the file.
   std::vector<std::pair<std::string, Tensor>> tensors(file.tensors.begin(), file.tensors.end());

@@ -21,6 +21,8 @@ struct TensorFile {
 
 /// F16 and BF16 become float32, and integers other than U8 become int64.
 TensorFile read_safetensors(const Path& path);
+/// The files that Hugging Face's model.safetensors.index.json lists, as one.
+TensorFile read_safetensors_shards(const Path& index);
 TensorFile parse_safetensors(const Tensor& bytes);
 
 /// Replaces the file in one step. The same contents always give the same bytes.

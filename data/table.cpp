@@ -1,235 +1,226 @@
 #include <backtape/autograd/ops.h>
 #include <backtape/data/files.h>
 #include <backtape/data/table.h>
-#include <backtape/data/table_layout.h>
-#include <backtape/data/text.h>
+#include <backtape/data/table_features.h>
+#include <backtape/data/table_labels.h>
 
 #include <algorithm>
-#include <cfloat>
-#include <cmath>
-#include <map>
+#include <numeric>
 
 namespace backtape::data {
 namespace {
 
-constexpr size_t kMaxClasses = 100'000;
-
-/// Up to three digits, as nearly every cell of a table of pixels is; or else −1.
-int small_whole_number(std::string_view cell) {
-  if (cell.empty() || cell.size() > 3) return -1;
-  int number = 0;
-  for (const char letter : cell) {
-    if (letter < '0' || letter > '9') return -1;
-    number = 10 * number + letter - '0';
-  }
-  return number;
+bool starts_with_index(const TableLayout& layout, size_t fewest_others) {
+  constexpr std::string_view kIndexNames[] = {"", "unnamed: 0", "index", "id", "imageid"};
+  return layout.columns.size() > fewest_others &&
+         (layout.has_header ? std::ranges::count(kIndexNames, lower_case(layout.columns[0].name)) > 0
+                            : layout.counts_rows);
 }
 
-/// A column that holds, or may hold, the labels.
-class LabelColumn {
+/// As pixel0, px_3_4, 1x1 and 0 are.
+bool is_pixel_name(const std::string& name) {
+  std::string letters = lower_case(name);
+  std::erase_if(letters, [](unsigned char letter) { return std::isalpha(letter) == 0 && letter < 128; });
+  return letters.empty() || letters == "x" || letters == "p" || letters == "px" ||
+         letters.find("pix") != std::string::npos;
+}
+
+class ExampleReader {
  public:
-  explicit LabelColumn(size_t place) : column(place) {}
+  ExampleReader(TextFile& file, const ReadOptions& options)
+      : options_(options), file_(file), layout_(find_layout(file)), notes_(layout_.notes) {}
 
-  void add(std::string_view cell, int64_t line) {
-    if (!fault.empty()) return;
-    auto known = numbers_.find(cell);
-    if (known == numbers_.end()) {
-      fault = admit(cell, line);
-      known = numbers_.emplace(cell, std::ssize(numbers_)).first;
+  Examples read() {
+    find_index();
+    const std::vector<size_t> candidates = label_candidates(layout_, first_, options_);
+    // True and false keep their spelling as classes.
+    if (candidates.size() == 1 && std::isalpha(static_cast<unsigned char>(layout_.first_row[candidates[0]][0])) != 0)
+      layout_.columns[candidates[0]].is_text = true;
+    if (options_.schema && candidates.size() <= 1) keep_categories_as_text(candidates);
+    const Table table = read_columns(file_, layout_);
+    const size_t label = candidates.empty() ? kAbsent : choose_label(table, layout_, candidates);
+
+    Schema schema = options_.schema ? *options_.schema : outline(label);
+    const ColumnMap columns = match(schema, label);
+    const TableFeatures features{table, layout_, columns, notes_};
+    const Labels labels = has_labels(table, label) ? labels_in(table, label) : Labels();
+    if (!options_.schema) features.decide(schema);
+    Examples examples = shaped(features.encode(schema, options_.exact && schema.shape.size() <= 1), schema);
+    examples.labels = labels;
+    examples.columns = feature_names(schema);
+    if (labels.indices.defined()) notes_.push_back("the label is " + layout_.describe(label));
+    if (first_ == 1) examples.ids = index_cells(table);
+    for (const int64_t i : schema.left_out) {
+      if (examples.ids.empty() && columns[i] != kAbsent) examples.ids = features.ids(columns[i]);
     }
-    indices_.push_back(static_cast<std::int32_t>(known->second));
-  }
-
-  /// How many it would give; none if it is unfit, or if its values hardly repeat, as a measurement's do.
-  size_t classes() const {
-    return fault.empty() && spellings_.size() <= std::max<size_t>(2, indices_.size() / 2) ? spellings_.size() : 0;
-  }
-  Labels labels() const { return renumbered({tensor(indices_), names_}, sorted_classes(names_)); }
-
-  size_t column;
-  std::string fault;  // why it cannot hold labels
-
- private:
-  std::string admit(std::string_view cell, int64_t line) {
-    if (cell.empty()) return fmt::format("line {} has no label", line);
-    const std::optional<std::string> text = normalized(cell);
-    if (!text) return fmt::format("the label on line {} is not UTF-8; save the table as \"CSV UTF-8\"", line);
-    if (names_.size() == kMaxClasses)
-      return fmt::format("by line {} there are more than {} classes", line, kMaxClasses);
-    std::string& name = names_.emplace_back(*text);
-    if (const auto number = parse_number(cell); number && std::isalpha(static_cast<unsigned char>(cell.back())) == 0) {
-      if (*number != std::floor(*number) || std::abs(*number) > 0x1p53)
-        return fmt::format("the label {} on line {} is not a class", cell, line);
-      name = std::to_string(static_cast<int64_t>(*number));
-    }
-    // Single letters are classes in either case.
-    const std::string& first = spellings_.try_emplace(name.size() > 1 ? folded(name) : name, name).first->second;
-    return first == name ? ""
-                         : fmt::format(R"(the label "{}" on line {} differs from "{}" only in letter case or form)",
-                                       name, line, first);
-  }
-
-  std::map<std::string, int64_t, std::less<>> numbers_;
-  std::map<std::string, std::string> spellings_;
-  std::vector<std::string> names_;
-  std::vector<std::int32_t> indices_;  // half the memory, for tables of very many short rows
-};
-
-class TableReader {
- public:
-  TableReader(TableLayout layout, size_t first_bytes)
-      : layout_(std::move(layout)), labels_(layout_.labels.begin(), layout_.labels.end()) {
-    for (size_t column = layout_.begin; column < layout_.end; ++column) {
-      const bool is_label = labels_.size() == 1 && column == labels_[0].column;
-      if (!is_label && !std::ranges::binary_search(layout_.blanks, column)) features_.push_back(column);
-    }
-    const auto width = std::ssize(features_);
-    require(width > 0, "it has no column besides the label");
-    band_ = zeros({1 + std::min<int64_t>(1 << 18, static_cast<int64_t>(first_bytes)) / width, width});
-  }
-
-  void add_row(Cells cells, int64_t line) {
-    if (line < layout_.first_line) return;
-    const bool has_extra =
-        cells.size() > layout_.end && !std::ranges::all_of(cells.subspan(layout_.end), &std::string_view::empty);
-    require(cells.size() >= layout_.end && !has_extra, "line {} has {} cells, and the table has {} columns", line,
-            cells.size(), layout_.end);
-    float* value = detail::data<float>(band_) + band_rows_ * band_.size(1);
-    for (const size_t column : features_) {
-      const int whole = small_whole_number(cells[column]);
-      *value++ = whole >= 0 ? static_cast<float>(whole) : number_in(cells[column], line, column);
-    }
-    for (const size_t column : layout_.blanks)
-      require(cells[column].empty(), "line {} has a value in column {}, which was empty", line, column + 1);
-    for (LabelColumn& label : labels_) label.add(cells[label.column], line);
-    if (labels_.size() == 1) require(labels_[0].fault.empty(), "{}", labels_[0].fault);
-    if (++band_rows_ == band_.size(0)) close_band();
-  }
-
-  Examples finish() {
-    require(commas_.doubtful.empty() || commas_.sure,
-            "{} could have a decimal comma or a thousands separator; save the numbers without separators",
-            commas_.doubtful);
-    close_band();
-    Slice used;
-    if (labels_.size() == 2) {
-      const bool is_first = label_is_first();
-      labels_.erase(labels_.begin() + (is_first ? 1 : 0));
-      used = is_first ? Slice(1) : Slice(0, -1);
-      std::erase(features_, labels_[0].column);
-    }
-    for (Tensor& band : bands_) band = band[{Slice(), used}];
-    Tensor values = cat(bands_);
-    bands_.clear();
-    Examples examples{.inputs = as_inputs(values), .notes = layout_.notes};
-    for (size_t i = 0; i < features_.size() && !layout_.names.empty(); ++i) {
-      const std::optional<std::string> name = normalized(layout_.names[features_[i]]);
-      if (!name) fail("the name of column {} is not UTF-8; save the table as \"CSV UTF-8\"", features_[i] + 1);
-      examples.columns.push_back(*name);
-    }
-    if (labels_.empty()) return examples;
-    examples.labels = labels_[0].labels();
-    examples.notes.push_back("the label is " + layout_.describe(labels_[0].column));
+    examples.notes.insert(examples.notes.begin(), notes_.begin(), notes_.end());
     return examples;
   }
 
  private:
-  float number_in(std::string_view cell, int64_t line, size_t column) {
-    const auto place = [&] {
-      return fmt::format("\"{}\" on line {}, {},", cell.substr(0, 40), line, layout_.describe(column));
-    };
-    const std::optional<double> number = parse_number(cell);
-    if (!number || !(std::abs(*number) <= FLT_MAX))
-      fail("{} is {}", place(), cell.empty() ? "missing" : "not a finite number");
+  void find_index() {
+    const std::optional<Schema>& schema = options_.schema;
+    const bool is_feature =
+        schema && (layout_.has_header ? std::ranges::count(schema->columns, layout_.columns[0].name) > 0
+                                      : std::ssize(layout_.columns) <= schema->width);
+    const bool is_label = !options_.label.empty() && folded(options_.label) == folded(layout_.columns[0].name);
+    const bool keeps_its_index = schema && schema->has_index && !layout_.has_header && schema->columns.empty() &&
+                                 std::ssize(layout_.columns) > schema->width;
+    if (is_feature || is_label || !(keeps_its_index || starts_with_index(layout_, schema ? 1 : 2))) return;
+    first_ = 1;
+    layout_.columns[0].is_text = true;
+    notes_.push_back(layout_.describe(0) + " is taken for an index, and left out");
+  }
 
-    if (const size_t comma = cell.find(','); comma != std::string_view::npos) {
-      const size_t digits = cell.find_first_not_of("+-");
-      const bool could_group = cell.size() == comma + 4 && comma - digits <= 3 && cell[digits] != '0';
-      if (could_group && commas_.doubtful.empty()) commas_.doubtful = place();
-      commas_.sure |= !could_group;
-      commas_.seen = true;
+  static std::vector<std::string> index_cells(const Table& table) {
+    std::vector<std::string> cells;
+    const Table::Column& index = table.columns()[0];
+    for (const std::int32_t code : index.codes) cells.push_back(code < 0 ? "" : index.categories[code]);
+    return cells;
+  }
+
+  /// A test set's label column may be there, but not filled in.
+  bool has_labels(const Table& table, size_t label) const {
+    if (label == kAbsent || options_.skip_labels) return false;
+    const Table::Column& column = table.columns()[label];
+    if (!options_.schema || column.first_gap.empty()) return true;
+    return column.is_text ? !column.categories.empty() : !all(isnan(table.gather({label}))).item<bool>();
+  }
+
+  ColumnMap all_but(size_t label) const {
+    ColumnMap columns(layout_.columns.size() - first_);
+    std::iota(columns.begin(), columns.end(), first_);
+    std::erase(columns, label);
+    return columns;
+  }
+
+  /// What the header and the options settle.
+  Schema outline(size_t label) const {
+    const ColumnMap columns = all_but(label);
+    require(!columns.empty(), "it has no column besides the label");
+    Schema schema{.has_index = first_ == 1, .width = std::ssize(columns)};
+    if (label != kAbsent) schema.label_place = static_cast<int64_t>(label - first_);
+    if (layout_.has_header) {
+      if (label != kAbsent) schema.label = layout_.columns[label].name;
+      for (const size_t column : columns) {
+        require(normalized(layout_.columns[column].name).has_value(),
+                "the name of column {} is not UTF-8; save the table as \"CSV UTF-8\"", column + 1);
+        schema.columns.push_back(layout_.columns[column].name);
+      }
     }
-    has_points_ |= cell.find('.') != std::string_view::npos;
-    if (has_points_ && commas_.seen)
-      fail("from {} numbers have both points and commas; save them without thousands separators", place());
-    return static_cast<float>(*number);
+    for (const std::string& name : options_.ignore) {
+      const auto place =
+          std::ranges::find(layout_.columns, parse_number(name).value_or(0) - 1,
+                            [](const Table::Column& column) { return static_cast<double>(column.place); });
+      require(layout_.has_header || place != layout_.columns.end(), "it has no header, and no column number {}", name);
+      const size_t column = layout_.has_header ? layout_.find(name) : place - layout_.columns.begin();
+      require(column != label, "{} holds the labels, so it cannot be left out", layout_.describe(column));
+      if (column >= first_) schema.left_out.insert(std::ranges::find(columns, column) - columns.begin());
+    }
+    return schema;
   }
 
-  /// Keeps the band as bytes if that loses nothing.
-  void close_band() {
-    const Tensor filled = band_[Slice(0, std::exchange(band_rows_, 0))];
-    const Tensor bytes = filled.to(kUInt8);
-    bands_.push_back(equal(bytes, filled) ? bytes : filled.clone());
+  /// By name if both have names, and otherwise by place.
+  ColumnMap match(const Schema& schema, size_t label) const {
+    ColumnMap own = all_but(label);
+    const auto name_of = [&](size_t column) -> const std::string& { return layout_.columns[column].name; };
+    if (std::ranges::equal(own, schema.columns, {}, name_of)) return own;
+    const bool has_names = layout_.has_header && !schema.columns.empty();
+    if (has_names) {
+      std::map<std::string, size_t> exact;
+      std::map<std::string, size_t> loose;
+      const auto add = [](auto& places, const std::string& name, size_t column) {
+        if (!places.emplace(name, column).second) places[name] = kAbsent;
+      };
+      for (const size_t column : own) add(exact, name_of(column), column), add(loose, folded(name_of(column)), column);
+      ColumnMap columns;
+      for (const std::string& name : schema.columns) {
+        const size_t column =
+            exact.contains(name) ? exact[name] : loose.try_emplace(folded(name), kAbsent).first->second;
+        if (column == kAbsent && !schema.left_out.contains(std::ssize(columns))) break;
+        columns.push_back(column);
+      }
+      if (std::ssize(columns) == schema.width) return columns;
+      // Pixels go by many names.
+      require(schema.shape.size() > 1, "it needs exactly one column named \"{}\", as the training set had",
+              schema.columns[columns.size()]);
+    }
+    require(std::ssize(own) == schema.width, "it has {} columns besides any label, and the training set had {}",
+            own.size(), schema.width);
+    require(!schema.has_index || first_ == 1 || layout_.has_header || label == kAbsent,
+            "it has no header, so its first column could be an index or not; add the training set's header");
+    return own;
   }
 
-  bool label_is_first() const {
-    const auto [first, last] = std::pair(labels_[0].classes(), labels_[1].classes());
-    if ((first > 1) != (last > 1)) return first > 1;
-    // Beside pixels, the label is the column with far fewer values.
-    if (first > 1 && is_picture_width(features_.size() - 1) && std::max(first, last) > 2 * std::min(first, last))
-      return first < last;
-    fail(
-        "{} the first {} the last column could hold the classes; name the label's column (--label NAME, "
-        "first or last)",
-        first > 1 ? "both" : "neither", first > 1 ? "and" : "nor");
+  /// Text in the training set may happen to be all numbers here.
+  void keep_categories_as_text(const std::vector<size_t>& label) {
+    const Schema& schema = *options_.schema;
+    const ColumnMap columns = match(schema, label.empty() ? kAbsent : label[0]);
+    for (const auto& [i, categories] : schema.categories) layout_.columns[columns[i]].is_text = true;
+    for (const int64_t i : schema.left_out) {
+      if (columns[i] != kAbsent) layout_.columns[columns[i]].is_text = true;
+    }
   }
 
+  Examples shaped(const Tensor& values, Schema schema) const {
+    ReadOptions options = options_;
+    const bool has_gaps = values.dtype() != kUInt8 && options.exact && !all_finite(values);
+    const bool may_be_pixels =
+        schema.categories.empty() && !has_gaps && std::ranges::all_of(feature_names(schema), is_pixel_name);
+    if (options.form == Form::Detect && !may_be_pixels) options.form = Form::Features;
+    Examples examples =
+        has_gaps ? Examples{.inputs = values, .schema = {.shape = {values.size(1)}}} : as_examples(values, options);
+    schema.shape = examples.schema.shape;
+    schema.white = examples.schema.white;
+    examples.schema = std::move(schema);
+    return examples;
+  }
+
+  const ReadOptions& options_;
+  TextFile& file_;
   TableLayout layout_;
-  std::vector<LabelColumn> labels_;
-  std::vector<size_t> features_;
-  Tensor band_;
-  int64_t band_rows_ = 0;
-  std::vector<Tensor> bands_;
-  bool has_points_ = false;
-  struct {
-    bool seen = false;
-    bool sure = false;     // one of them cannot be a thousands separator
-    std::string doubtful;  // the first that can
-  } commas_;
+  std::vector<std::string> notes_;
+  size_t first_ = 0;  // the first column that is no index
 };
-
-/// It also takes a byte-order mark off the piece.
-TableLayout layout_of(std::string_view& first_piece, const std::string& label) {
-  const bool is_whole = first_piece.size() != TextFile::kPiece;
-  if (first_piece.starts_with("\xEF\xBB\xBF")) first_piece.remove_prefix(3);
-  return find_layout(first_piece, is_whole, label);
-}
-
-/// `next()` gives the text in pieces of TextFile::kPiece bytes, then a shorter one, then nothing.
-Examples read_pieces(const std::function<std::string_view()>& next, const std::string& label) {
-  std::string_view piece = next();
-  const TableLayout layout = layout_of(piece, label);
-  TableReader reader(layout, piece.size());
-  CsvSplitter splitter(
-      layout.separator, [&](Cells cells, int64_t line) { reader.add_row(cells, line); }, 2 * piece.size());
-  for (; !piece.empty(); piece = next()) splitter.feed(piece);
-  splitter.finish();
-  return reader.finish();
-}
 
 }  // namespace
 
 Examples parse_table(std::string_view text, const std::string& label) {
-  return read_pieces(
-      [&] {
-        return std::exchange(text, text.substr(std::min(text.size(), TextFile::kPiece))).substr(0, TextFile::kPiece);
-      },
-      label);
+  TextFile file(text.data(), text.size());
+  return ExampleReader(file, {.label = label}).read();
 }
 
-int64_t count_columns(const Path& path) {
+Examples read_table_as(const Path& path, const ReadOptions& options) {
   return naming(path, [&] {
     TextFile file(path);
-    std::string_view piece = file.next();
-    const TableLayout layout = layout_of(piece, "none");
-    return static_cast<int64_t>(layout.width());
+    return ExampleReader(file, options).read();
   });
 }
 
-Examples read_table(const Path& path, const std::string& label) {
+Examples read_table(const Path& path, const std::string& label) { return read_table_as(path, {.label = label}); }
+
+Labels read_table_labels(const Path& path, const Examples& examples) {
   return naming(path, [&] {
     TextFile file(path);
-    return read_pieces([&] { return file.next(); }, label);
+    const auto read = [&](std::optional<bool> header) {
+      TableLayout layout = find_layout(file, header);
+      require(layout.columns.size() <= 2, "it has {} columns, not the labels alone or beside their ids",
+              layout.columns.size());
+      layout.columns[0].is_text |= layout.columns.size() == 2;
+      return read_columns(file, layout);
+    };
+    // One column hardly shows whether it has a header, and pandas names it 0. The number of examples does.
+    Table table = read({});
+    const bool may_be_header = find_layout(file).first_row.back() == "0";
+    if (table.size() == examples.size() - 1 || (table.size() == examples.size() + 1 && may_be_header))
+      table = read(table.size() > examples.size());
+    require(table.size() == examples.size(), "it holds {} labels for {} examples", table.size(), examples.size());
+    const Table::Column& ids = table.columns()[0];
+    for (int64_t row = 0; table.columns().size() == 2 && row < std::ssize(examples.ids); ++row) {
+      require(ids.codes[row] >= 0 && spelling_key(ids.categories[ids.codes[row]]) == spelling_key(examples.ids[row]),
+              "line {} is not for the example \"{}\"; put both files in one order", table.line(row), examples.ids[row]);
+    }
+    return labels_in(table, table.columns().size() - 1);
   });
 }
 

@@ -1,20 +1,21 @@
 #pragma once
 
-// Tables of numbers in CSV or TSV, as docs/data.md describes them.
+// Labelled examples from a table, as docs/data.md describes it.
 
+#include <backtape/data/columns.h>
 #include <backtape/data/examples.h>
-#include <backtape/data/path.h>
 
 namespace backtape::data {
 
-/// Plain or gzipped. `label` is the label's column: its name, "first", "last" or "none". By default it is
-/// detected, and a table that is only the pixels of square pictures has none.
+/// `label` is the label's column: its name, "first", "last" or "none". By default it is detected, and a table that
+/// is only the pixels of square pictures has none.
 Examples read_table(const Path& path, const std::string& label = {});
+Examples read_table_as(const Path& path, const ReadOptions& options);
 
 /// The same for text in memory.
 Examples parse_table(std::string_view text, const std::string& label = {});
 
-/// How many columns a table has, apart from an index.
-int64_t count_columns(const Path& path);
+/// The labels in a file of their own, such as y_train.csv, for these examples.
+Labels read_table_labels(const Path& path, const Examples& examples);
 
 }  // namespace backtape::data

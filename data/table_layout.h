@@ -2,31 +2,33 @@
 
 // What a table's first rows say about its separator, header and columns.
 
+#include <backtape/data/columns.h>
 #include <backtape/data/csv.h>
-
-#include <vector>
+#include <backtape/data/text.h>
 
 namespace backtape::data {
 
 struct TableLayout {
   char separator = ',';
-  std::int64_t first_line = 1;  // of the data
-  std::size_t begin = 0;        // the columns in use: an index column lies before them, and empty ones after
-  std::size_t end = 0;
-  std::vector<std::string> names;   // of all columns, if there is a header
-  std::vector<std::size_t> labels;  // the label's column; or none; or two, for all the data to decide between
-  std::vector<std::size_t> blanks;  // columns with no name and no values
+  int64_t first_line = 1;  // of the data
+  bool has_header = false;
+  bool counts_rows = false;            // the first column runs 0, 1, 2 or 1, 2, 3
+  std::vector<Table::Column> columns;  // without their cells
+  std::vector<std::string> first_row;
+  std::vector<size_t> blanks;  // places in the file with no name and no values
   std::vector<std::string> notes;
 
-  std::size_t width() const { return end - begin - blanks.size(); }
+  /// The column of this name, in any letter case unless that tells two apart. Throws if there is not one.
+  size_t find(std::string_view name) const;
   /// `column 3 ("width")`.
-  std::string describe(std::size_t column) const;
+  std::string describe(size_t column) const;
 };
 
-/// `label` is as in ReadOptions. `is_whole` says that the text is the entire file.
-TableLayout find_layout(std::string_view text, bool is_whole, const std::string& label);
+TableLayout find_layout(TextFile& file, std::optional<bool> header = {});
 
-/// Whether this many columns could be the pixels of a square picture.
-bool is_picture_width(std::size_t columns);
+Table read_columns(TextFile& file, TableLayout layout);
+
+/// Whether a header's cell is one of the usual names for a column of labels.
+bool is_label_name(std::string_view name);
 
 }  // namespace backtape::data

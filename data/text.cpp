@@ -1,5 +1,6 @@
 #include <backtape/data/files.h>
 #include <backtape/data/text.h>
+#include <backtape/data/zip.h>
 
 #include <iconv.h>
 #include <utf8proc.h>
@@ -7,11 +8,31 @@
 
 #include <algorithm>
 #include <cctype>
+#include <filesystem>
 #include <optional>
 #include <system_error>
 
 namespace backtape::data {
 namespace {
+
+constexpr size_t kPiece = size_t{8} << 20;
+
+bool is_ascii(std::string_view text) {
+  return std::ranges::all_of(text, [](unsigned char letter) { return letter < 128; });
+}
+
+bool is_utf16(std::string_view text) { return text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF"); }
+
+std::string_view without_mark(std::string_view text) { return text.substr(text.starts_with("\xEF\xBB\xBF") ? 3 : 0); }
+
+std::string zipped_text(const Path& path) {
+  const std::vector<std::string> names = zipped_names(path);
+  const bool is_workbook = std::ranges::any_of(
+      names, [](const std::string& name) { return name.starts_with("xl/") || name == "content.xml"; });
+  require(!is_workbook, "it is a spreadsheet's workbook; save the sheet as CSV");
+  require(names.size() == 1, "it holds {} files; unzip it first", names.size());
+  return std::string(bytes_of(read_zip(path).begin()->second));
+}
 
 std::optional<std::string> from_utf16(std::string text) {
   const std::unique_ptr<void, int (*)(iconv_t)> converter(iconv_open("UTF-8", "UTF-16"), iconv_close);
@@ -35,7 +56,20 @@ std::optional<std::string> mapped(std::string_view text, int options) {
 
 }  // namespace
 
-std::optional<std::string> normalized(std::string_view text) { return mapped(text, 0); }
+std::optional<std::string> normalized(std::string_view text) {
+  return is_ascii(text) ? std::string(text) : mapped(text, 0);
+}
+
+std::string tidied(std::string_view text) {
+  static constexpr std::string_view kSpaces[] = {" ", "\t", "\u00A0", "\u200B", "\u202F", "\u3000", "\uFEFF"};
+  for (size_t size = 0; std::exchange(size, text.size()) != text.size();) {
+    for (const std::string_view space : kSpaces) {
+      if (text.starts_with(space)) text.remove_prefix(space.size());
+      if (text.ends_with(space)) text.remove_suffix(space.size());
+    }
+  }
+  return normalized(text).value_or(std::string(text));
+}
 
 std::string lower_case(std::string_view text) {
   std::string lower(text);
@@ -45,12 +79,30 @@ std::string lower_case(std::string_view text) {
 
 std::string folded(std::string_view text) {
   if (text.ends_with('.')) text.remove_suffix(1);
-  return mapped(text, UTF8PROC_COMPAT | UTF8PROC_CASEFOLD | UTF8PROC_IGNORE).value_or("");
+  if (is_ascii(text)) return lower_case(text);
+  return mapped(text, UTF8PROC_COMPAT | UTF8PROC_CASEFOLD | UTF8PROC_IGNORE).value_or(std::string(text));
 }
 
-TextFile::TextFile(const Path& path)
-    : file_(gzopen(path.c_str(), "rb"), gzclose), piece_(std::make_unique_for_overwrite<char[]>(kPiece)) {
-  if (!file_) fail("cannot read it: {}", std::generic_category().message(errno));
+TextFile::TextFile(const Path& path) {
+  std::error_code unknown;
+  require(!std::filesystem::is_other(path.c_str(), unknown), "it is a pipe or a device, not a regular file");
+  if (is_zip(path)) {
+    held_ = zipped_text(path);
+  } else {
+    file_ = {gzopen(path.c_str(), "rb"), gzclose};
+    if (!file_) fail("cannot read it: {}", std::generic_category().message(errno));
+    piece_ = std::make_unique_for_overwrite<char[]>(kPiece);
+    std::string_view piece = read();
+    require(!piece.starts_with("\xD0\xCF\x11\xE0"), "it is a spreadsheet's workbook; save the sheet as CSV");
+    if (!is_utf16(piece) && piece.size() == kPiece) return;
+    for (; !piece.empty(); piece = read()) held_ += piece;
+  }
+  if (is_utf16(held_)) {
+    auto text = from_utf16(std::move(held_));
+    if (!text) fail("its UTF-16 text is damaged");
+    held_ = std::move(*text);
+  }
+  whole_ = held_;
 }
 
 std::string_view TextFile::read() {
@@ -60,18 +112,31 @@ std::string_view TextFile::read() {
   if (status == Z_ERRNO) fail("cannot read it: {}", std::generic_category().message(errno));
   require(status == Z_OK, "its gzip data is cut short or damaged");
   require_no_bomb(gzoffset(file_.get()), unpacked_ += size);
+  if (size == 0) unpacked_ = 0;
   return {piece_.get(), static_cast<size_t>(size)};
 }
 
-std::string_view TextFile::next() {
-  const bool is_first = unpacked_ == 0;
-  std::string_view piece = read();
-  if (!is_first || !(piece.starts_with("\xFF\xFE") || piece.starts_with("\xFE\xFF"))) return piece;
-  std::string whole;
-  for (; !piece.empty(); piece = read()) whole += piece;
-  auto text = from_utf16(std::move(whole));
-  if (!text) fail("its UTF-16 text is damaged");
-  return converted_ = std::move(*text);
+void TextFile::rewind() {
+  require(gzrewind(file_.get()) == 0, "cannot read it again");
+  unpacked_ = 0;
+}
+
+std::pair<std::string_view, bool> TextFile::start() {
+  if (whole_) return {without_mark(*whole_), true};
+  if (unpacked_ != kPiece) rewind(), read();
+  return {without_mark({piece_.get(), kPiece}), false};
+}
+
+void TextFile::for_each_piece(const std::function<void(std::string_view)>& visit) {
+  for (std::string_view piece = start().first; !piece.empty(); piece = whole_ ? std::string_view() : read()) {
+    // What may be a bomb is unpacked to its end first, which is quick and takes no memory.
+    if (!whole_ && unpacked_ > kLargestRatio * gzoffset(file_.get()) && !std::exchange(was_measured_, true)) {
+      const int64_t reached = unpacked_;
+      while (!read().empty()) continue;
+      for (piece = start().first; unpacked_ < reached && !piece.empty();) piece = read();
+    }
+    visit(piece);
+  }
 }
 
 }  // namespace backtape::data

@@ -29,6 +29,32 @@ std::string short_name(const std::type_info& type) {
   return std::string(name.substr(name.rfind(':') + 1));
 }
 
+/// Files hold a tied tensor under any of its names, and batch norm's count as a float or not at all.
+StateDict completed(StateDict state, const StateDict& own, std::vector<std::string>& faults) {
+  std::map<const void*, std::vector<std::string>> by_memory;
+  for (const auto& [name, tensor] : own) {
+    if (tensor.numel() > 0) by_memory[detail::data(tensor)].push_back(name);
+    if (!name.ends_with("num_batches_tracked") || is_floating(tensor.dtype())) continue;
+    const std::string mean = name.substr(0, name.rfind('.') + 1) + "running_mean";
+    if (state.contains(name) || state.contains(mean))
+      state[name] = state.contains(name) ? state[name].detach().to(tensor.dtype()) : tensor.clone();
+  }
+  for (const auto& [memory, names] : by_memory) {
+    const auto given = std::ranges::find_if(names, [&](const std::string& name) { return state.contains(name); });
+    if (given == names.end()) continue;
+    const Tensor& tensor = own.at(*given);
+    const Tensor values = state[*given];
+    for (const std::string& name : names) {
+      const bool is_tied = own.at(name).shape() == tensor.shape() && own.at(name).strides() == tensor.strides();
+      if (name == *given || !is_tied || state.try_emplace(name, values).second) continue;
+      const Tensor& other = state[name];
+      if (other.shape() == values.shape() && !all(other == values || (isnan(other) && isnan(values))).item<bool>())
+        faults.push_back(fmt::format("{} and {} are one tensor in the model, but differ here", *given, name));
+    }
+  }
+  return state;
+}
+
 std::atomic<std::uint64_t> modules_made = 0;
 
 }  // namespace
@@ -157,13 +183,14 @@ StateDict Module::state_dict() const {
   return state;
 }
 
-IncompatibleKeys Module::load_state_dict(const StateDict& state, bool strict) {
+IncompatibleKeys Module::load_state_dict(const StateDict& stored, bool strict) {
   for (const auto& [name, module] : named_modules()) {
-    const_cast<Module*>(module)->prepare_for(state, name.empty() ? name : name + ".");
+    const_cast<Module*>(module)->prepare_for(stored, name.empty() ? name : name + ".");
   }
   IncompatibleKeys skipped;
   const StateDict own = state_dict();
   std::vector<std::string> faults;
+  const StateDict state = completed(stored, own, faults);
   for (const auto& [name, tensor] : own) {
     const auto given = state.find(name);
     if (given == state.end()) {

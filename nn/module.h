@@ -90,7 +90,8 @@ class Module : protected virtual detail::ModuleEnd {
   /// Parameters and buffers, detached. They share the module's memory, as in PyTorch.
   StateDict state_dict() const;
   /// Copies values in, converting between float types. If a tensor is misshapen or, when `strict`,
-  /// missing or extra, it changes nothing and throws an error that names them all.
+  /// missing or extra, it changes nothing and throws an error that names them all. A tied tensor needs only one of
+  /// its names.
   IncompatibleKeys load_state_dict(const StateDict& state, bool strict = true);
 
   /// Converts float parameters and buffers. Optimizers that hold them keep working.

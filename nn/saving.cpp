@@ -67,7 +67,8 @@ void save(const Module& model, const data::Path& path, const data::Metadata& met
 }
 
 Loaded load(Module& model, const data::Path& path, bool strict) {
-  const data::TensorFile file = data::read_safetensors(path);
+  const data::TensorFile file =
+      path.ends_with(".json") ? data::read_safetensors_shards(path) : data::read_safetensors(path);
   return {file.metadata, data::naming(path, [&] { return model.load_state_dict(file.tensors, strict); })};
 }
 

@@ -14,7 +14,7 @@ void save(const Module& model, const data::Path& path, const data::Metadata& met
 /// A file's metadata, and the names that were skipped.
 struct Loaded : data::Metadata, IncompatibleKeys {};
 
-/// Reads the state as `load_state_dict` does.
+/// Reads the state as `load_state_dict` does. A path that ends in ".json" is an index of shards.
 Loaded load(Module& model, const data::Path& path, bool strict = true);
 
 /// Everything that decides how a run goes on, with the calling thread's random state.

@@ -166,6 +166,10 @@ class Trainer {
                             {"tally", as_rows(std::vector<Sums>{tally_})},
                             {"tally_weight", tensor(tally_.weight, kFloat64)}},
                            options_.settings};
+    if (options_.validation != nullptr) {
+      const auto [seed, epoch, batch] = options_.validation->position();
+      extra.tensors["validation"] = tensor({static_cast<int64_t>(seed), epoch, batch});
+    }
     for (const auto& [name, tensor] : best_) extra.tensors[kBest + name] = tensor;
     save_checkpoint(run_, options_.checkpoint, extra);
   }
@@ -175,6 +179,11 @@ class Trainer {
     for (const Epoch& epoch : as_records<Epoch>(extra.tensors, "history")) add_epoch(epoch);
     for (const Sums& sums : as_records<Sums>(extra.tensors, "tally")) tally_ = {sums, sums.examples};
     if (extra.tensors.contains("tally_weight")) tally_.weight = extra.tensors.at("tally_weight").item();
+    if (options_.validation != nullptr && extra.tensors.contains("validation")) {
+      const std::vector<int64_t> position = extra.tensors.at("validation").to_vector<int64_t>();
+      require(position.size() == 3, "the checkpoint's validation loader is damaged");
+      options_.validation->seek({static_cast<std::uint64_t>(position[0]), position[1], position[2]});
+    }
     for (const auto& [name, tensor] : extra.tensors) {
       if (name.starts_with(kBest)) best_[name.substr(std::strlen(kBest))] = tensor;
     }

@@ -24,7 +24,7 @@ endfunction()
 backtape_tests(autograd backtape_op_table)
 backtape_tests(threads)
 backtape_tests(nn backtape_op_table)
-backtape_tests(data PkgConfig::BACKTAPE_FORMATS)
+backtape_tests(data PkgConfig::BACKTAPE_FORMATS turbojpeg)
 if(NOT BACKTAPE_SANITIZE)
   backtape_tests(memory)  # it replaces malloc, as the sanitizers do
 endif()

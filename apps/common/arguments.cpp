@@ -7,7 +7,10 @@ namespace backtape::app {
 namespace {
 
 CLI::Validator in_range(double lowest, bool lowest_allowed, double highest) {
-  const auto check = [=](const std::string& text) -> std::string {
+  const auto check = [=](std::string& text) -> std::string {
+    // CLI11 would read 010 as octal.
+    while (text.size() > 1 && text[0] == '0' && std::isdigit(static_cast<unsigned char>(text[1])) != 0)
+      text.erase(0, 1);
     double value = 0;
     if (!CLI::detail::lexical_cast(text, value)) return fmt::format("\"{}\" is not a number", text);
     if (value > highest) return fmt::format("{} is above the limit of {}", text, highest);
@@ -43,14 +46,14 @@ void add_common_flags(CLI::App& command, Console& console) {
   command
       .add_option_function<int>("--threads", set_num_threads,
                                 "Threads to use; results do not depend on it (default: all cores)")
-      ->check(at_least(1, 1024));
+      ->transform(at_least(1, 1024));
 }
 
 CLI::Option* add_hidden_flag(CLI::App& command, std::vector<int64_t>& widths) {
   return command.add_option("--hidden", widths, "Widths of the hidden layers, such as 32,16")
       ->delimiter(',')
       ->type_name("N,N")
-      ->check(at_least(1, 1e6));
+      ->transform(at_least(1, 1e6));
 }
 
 int run(CLI::App& program, Console& console, int argc, const char* const* argv, const std::function<int()>& work) {
@@ -60,7 +63,9 @@ int run(CLI::App& program, Console& console, int argc, const char* const* argv, 
   try {
     kernels::table();  // refuses a processor that the build does not suit
     program.parse(argc, argv);
-    return work();
+    const int status = work();
+    require(std::fflush(stdout) == 0 && std::ferror(stdout) == 0, "cannot write to standard output");
+    return status;
   } catch (const CLI::ParseError& error) {
     return program.exit(error) == 0 ? 0 : 2;
   } catch (const std::exception& error) {

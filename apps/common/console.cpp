@@ -32,15 +32,24 @@ void Console::print_result(const Json& result) const {
   if (json) fmt::print("{}\n", result.dump(-1, ' ', false, Json::error_handler_t::replace));
 }
 
-void Console::show_progress(const nn::Progress& progress, int64_t batches, int64_t epochs) {
+bool Console::is_time_to_redraw() const {
   static const bool on_terminal = isatty(STDERR_FILENO) != 0;
-  if (silent || !on_terminal || std::chrono::steady_clock::now() < next_redraw_) return;
+  return !silent && on_terminal && std::chrono::steady_clock::now() >= next_redraw_;
+}
+
+void Console::show_bar(std::string_view title, int64_t done, int64_t all, std::string_view remark) {
+  if (!is_time_to_redraw()) return;
   next_redraw_ = std::chrono::steady_clock::now() + std::chrono::milliseconds(50);
   constexpr int64_t kWidth = 30;
-  const std::string filled(kWidth * progress.batch / batches, '#');
-  fmt::print(stderr, "\repoch {}/{} [{:.<{}}] {}/{}  loss {:.4f}\x1b[K", progress.epoch + 1, epochs, filled, kWidth,
-             progress.batch, batches, progress.loss);
+  fmt::print(stderr, "\r{} [{:.<{}}] {}/{}  {}\x1b[K", title, std::string(kWidth * done / all, '#'), kWidth, done, all,
+             remark);
   bar_shown_ = true;
+}
+
+void Console::show_progress(const nn::Progress& progress, int64_t batches, int64_t epochs) {
+  if (!is_time_to_redraw()) return;
+  show_bar(fmt::format("epoch {}/{}", progress.epoch + 1, epochs), progress.batch, batches,
+           fmt::format("loss {:.4f}", progress.loss));
 }
 
 void Console::show_epoch(const nn::History& history, int64_t epochs, std::string_view validation_name) {

@@ -30,12 +30,14 @@ class Console {
   void print_result(const Json& result) const;
 
   /// Redraws the bar, on a terminal only, and at most twenty times a second.
+  void show_bar(std::string_view title, int64_t done, int64_t all, std::string_view remark = "");
   void show_progress(const nn::Progress& progress, int64_t batches, int64_t epochs);
   void show_epoch(const nn::History& history, int64_t epochs, std::string_view validation_name);
   void clear_bar();
 
  private:
   void print_line(const std::string& line);
+  bool is_time_to_redraw() const;
 
   bool bar_shown_ = false;
   std::chrono::steady_clock::time_point next_redraw_;

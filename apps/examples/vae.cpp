@@ -29,8 +29,8 @@ struct Vae : bt::nn::Module {
 
 int main(int argc, char** argv) try {
   bt::require(argc == 3 || argc == 4, "usage: example-vae DATA OUT.png [EPOCHS]");
-  const bt::data::Examples examples = bt::data::read_dataset(argv[1]).train;
-  bt::require(examples.are_pictures(), "{} does not hold pictures", argv[1]);
+  const bt::data::Examples examples = bt::data::read_dataset(argv[1], {.form = bt::data::Form::GreyPictures}).train;
+  bt::require(examples.size() > 0, "{} holds no training set", argv[1]);
   const int64_t height = examples.inputs.size(1);
   const int64_t width = examples.inputs.size(2);
 

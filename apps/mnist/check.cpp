@@ -51,9 +51,11 @@ class Verdict {
 int check(const Arguments& arguments, app::Console& console) {
   std::optional<Classifier> saved;
   if (!arguments.model.empty()) saved.emplace(Classifier::load(arguments.model));
-  const data::Splits splits = load(arguments.source, saved ? saved->read_options(false) : data::ReadOptions(), console);
+  const data::Splits splits =
+      load(arguments.source, saved ? saved->read_options() : data::ReadOptions{.exact = true}, console);
   const data::Examples& examples = splits.train.size() > 0 ? splits.train : splits.test;
-  Recipe recipe = recipe_named(examples.are_pictures() ? "classic" : "table");
+  if (!saved) require_classes(examples.labels);
+  Recipe recipe = recipe_named(default_recipe(examples));
   if (!arguments.hidden.empty()) recipe.hidden = arguments.hidden;
   manual_seed(0);
   Classifier classifier = saved ? std::move(*saved) : Classifier(recipe, examples);

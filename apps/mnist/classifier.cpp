@@ -11,20 +11,31 @@ namespace backtape::mnist {
 namespace {
 
 constexpr const char* kVersionKey = "backtape_model";
-constexpr const char* kVersion = "1";
+constexpr const char* kVersion = "2";
 
 /// Calls `visit(key, value)` for each item of the metadata, whose values are JSON.
-void for_each_item(auto& blueprint, const auto& visit) {
+void for_each_item(auto& blueprint, const std::string& version, const auto& visit) {
   visit("architecture", blueprint.architecture);
   visit("hidden", blueprint.hidden);
-  visit("input_shape", blueprint.input_shape);
+  visit("input_shape", blueprint.schema.shape);
   visit("input_scale", blueprint.input_scale);
   visit("feature_means", blueprint.feature_means);
   visit("feature_deviations", blueprint.feature_deviations);
   visit("feature_names", blueprint.feature_names);
-  visit("classes", blueprint.classes);
+  visit("classes", blueprint.schema.classes);
   visit("character_box", blueprint.character_box);
   visit("held_out_from", blueprint.held_out_from);
+  if (version == "1") return;
+  visit("exact", blueprint.is_exact);
+  visit("white", blueprint.schema.white);
+  visit("dim_files", blueprint.schema.has_dim_files);
+  visit("label", blueprint.schema.label);
+  visit("label_place", blueprint.schema.label_place);
+  visit("index", blueprint.schema.has_index);
+  visit("width", blueprint.schema.width);
+  visit("columns", blueprint.schema.columns);
+  visit("left_out", blueprint.schema.left_out);
+  visit("categories", blueprint.schema.categories);
 }
 
 /// The usual size of a character, or 0 unless the pictures are thin light strokes with a black margin.
@@ -38,15 +49,18 @@ int64_t character_box(const Tensor& pictures) {
 }
 
 Blueprint blueprint_for(const Recipe& recipe, const data::Examples& training) {
-  const Shape shape = training.inputs.shape().without(0);
-  Blueprint blueprint{recipe.architecture, recipe.hidden, {shape.begin(), shape.end()}};
-  blueprint.classes = training.labels.classes;
+  Blueprint blueprint{recipe.architecture, recipe.hidden, training.schema, training.inputs.dtype() == kFloat64};
+  blueprint.schema.classes = training.labels.classes;
   if (training.are_pictures()) {
     blueprint.input_scale = recipe.pixel_scale;
-    blueprint.character_box = character_box(training.inputs);
+    blueprint.character_box = training.inputs.dim() == 3 ? character_box(training.inputs) : 0;
     return blueprint;
   }
-  const Tensor features = training.inputs.to(kFloat64);
+  Tensor features = training.inputs.to(kFloat64);
+  if (!all_finite(features)) {
+    const Tensor is_missing = isnan(features);
+    features = where(is_missing, sum(where(is_missing, 0, features), 0) / clamp(sum(!is_missing, 0), 1), features);
+  }
   const Tensor deviations = backtape::std(features, 0, {.correction = 0});
   blueprint.feature_means = mean(features, 0).to_vector<double>();
   blueprint.feature_deviations = where(amax(features, 0) > amin(features, 0), deviations, 1).to_vector<double>();
@@ -54,29 +68,47 @@ Blueprint blueprint_for(const Recipe& recipe, const data::Examples& training) {
   return blueprint;
 }
 
+bool is_consistent(const data::Schema& schema) {
+  const auto is_column = [&](int64_t place) { return place >= 0 && place < schema.width; };
+  const size_t rank = schema.shape.size();
+  return (rank == 1 || rank == 2 || (rank == 3 && schema.shape[0] == 3)) && schema.white >= 0 &&
+         (schema.white > 0 || !schema.has_dim_files) &&
+         (schema.columns.empty() || std::ssize(schema.columns) == schema.width) &&
+         std::ranges::all_of(schema.left_out, is_column) &&
+         std::ranges::all_of(schema.categories, [&](const auto& item) {
+           return is_column(item.first) && !schema.left_out.contains(item.first);
+         });
+}
+
 Blueprint blueprint_in(const data::TensorFile& file) {
   require(file.metadata.contains(kVersionKey),
           "it is not a model that backtape-mnist train wrote: its metadata has no {}", kVersionKey);
-  require(file.metadata.at(kVersionKey) == kVersion, "it is a model of version {}, and this program reads version {}",
-          file.metadata.at(kVersionKey), kVersion);
+  const std::string& version = file.metadata.at(kVersionKey);
+  require(version == "1" || version == kVersion, "it is a model of version {}, and this program reads up to version {}",
+          version, kVersion);
   Blueprint blueprint;
-  for_each_item(blueprint, [&](const char* key, auto& value) {
+  for_each_item(blueprint, version, [&](const char* key, auto& value) {
     try {
       nlohmann::json::parse(file.metadata.at(key)).get_to(value);
     } catch (const std::exception&) {
       fail("the item {} of its metadata is missing or damaged", key);
     }
   });
+  if (version == "1") {
+    blueprint.is_exact = false;
+    blueprint.schema.width = Shape(blueprint.schema.shape).numel();
+    blueprint.schema.columns = blueprint.feature_names;
+  }
   // The network is built before the weights are matched to it, so its size must be plausible first.
   int64_t stored = 0;
   for (const auto& [name, tensor] : file.tensors) stored += tensor.numel();
-  const size_t rank = blueprint.input_shape.size();
-  int64_t width = Shape(blueprint.input_shape).numel();
+  const size_t rank = blueprint.schema.shape.size();
+  int64_t width = Shape(blueprint.schema.shape).numel();
   const auto features = static_cast<size_t>(rank == 1 ? width : 0);
-  bool fits = (rank == 1 || rank == 2) && blueprint.feature_means.size() == features &&
+  bool fits = is_consistent(blueprint.schema) && blueprint.feature_means.size() == features &&
               blueprint.feature_deviations.size() == features && blueprint.hidden.size() <= file.tensors.size();
   std::vector<int64_t> widths = blueprint.hidden;
-  widths.push_back(std::ssize(blueprint.classes));
+  widths.push_back(std::ssize(blueprint.schema.classes));
   for (const int64_t next : widths) fits = fits && Shape{std::exchange(width, next), next}.numel() <= 4 * stored;
   require(fits, "its metadata describes another network than its weights");
   return blueprint;
@@ -84,10 +116,12 @@ Blueprint blueprint_in(const data::TensorFile& file) {
 
 /// Returns how many features they give.
 int64_t append_convolutions(nn::Sequential& network, Shape picture) {
+  const int64_t channels = picture.size() == 3 ? 3 : 1;
+  if (channels == 3) picture = picture.without(0);
   require(picture.size() == 2 && std::min(picture[0], picture[1]) >= 16,
           "the cnn recipe takes pictures of at least 16 × 16, not {}", picture);
   for (const int layer : {1, 2}) {
-    network.append(fmt::format("conv{}", layer), nn::Conv2d(layer == 1 ? 1 : 16, int64_t{16} * layer, 5));
+    network.append(fmt::format("conv{}", layer), nn::Conv2d(layer == 1 ? channels : 16, int64_t{16} * layer, 5));
     network.append(fmt::format("conv{}_pool", layer), nn::MaxPool2d(2));
     network.append(fmt::format("conv{}_norm", layer), nn::BatchNorm(int64_t{16} * layer));
     network.append(fmt::format("conv{}_relu", layer), nn::ReLU());
@@ -102,27 +136,15 @@ nn::Sequential network_for(const Blueprint& blueprint) {
   const bool is_cnn = blueprint.architecture == "cnn";
   require(is_cnn || blueprint.architecture == "mlp", "there is no architecture named \"{}\"", blueprint.architecture);
   int64_t width =
-      is_cnn ? append_convolutions(network, Shape(blueprint.input_shape)) : Shape(blueprint.input_shape).numel();
+      is_cnn ? append_convolutions(network, Shape(blueprint.schema.shape)) : Shape(blueprint.schema.shape).numel();
   int layer = 0;
   for (const int64_t next : blueprint.hidden) {
     network.append(fmt::format("fc{}", ++layer), nn::Linear(std::exchange(width, next), next));
     if (is_cnn) network.append(fmt::format("fc{}_norm", layer), nn::BatchNorm(next));
     network.append(fmt::format("relu{}", layer), nn::ReLU());
   }
-  network.append(fmt::format("fc{}", ++layer), nn::Linear(width, std::ssize(blueprint.classes)));
+  network.append(fmt::format("fc{}", ++layer), nn::Linear(width, std::ssize(blueprint.schema.classes)));
   return network;
-}
-
-/// A table's features in the order that the model learned them in.
-Tensor in_model_order(const data::Examples& examples, const std::vector<std::string>& names) {
-  if (names.empty() || examples.columns.empty() || names == examples.columns) return examples.inputs;
-  std::vector<int64_t> order;
-  for (const std::string& name : names) {
-    const auto& columns = examples.columns;
-    require(std::ranges::count(columns, name) == 1, "the model needs exactly one column named \"{}\"", name);
-    order.push_back(std::ranges::find(columns, name) - columns.begin());
-  }
-  return index_select(examples.inputs.flatten(1), 1, tensor(order));
 }
 
 }  // namespace
@@ -151,29 +173,27 @@ Classifier Classifier::load(const std::string& path) {
 
 void Classifier::save(const std::string& path) const {
   data::Metadata metadata = {{kVersionKey, kVersion}, {"format", "pt"}};
-  for_each_item(blueprint, [&](const char* key, const auto& value) {
+  for_each_item(blueprint, kVersion, [&](const char* key, const auto& value) {
     metadata[key] = nlohmann::json(value).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
   });
   nn::save(network, path, metadata);
 }
 
 data::Dataset Classifier::dataset(const data::Examples& examples) const {
-  const Shape wanted(blueprint.input_shape);
-  Tensor inputs = in_model_order(examples, blueprint.feature_names);
+  const Shape wanted(blueprint.schema.shape);
+  Tensor inputs = examples.inputs;
   require(inputs.shape().without(0) == wanted, "the model takes {} of shape {}, and the data has {} of {}",
           takes_pictures() ? "pictures" : "rows", wanted, examples.are_pictures() ? "pictures" : "rows",
           inputs.shape().without(0));
   if (!takes_pictures()) {
     inputs = ((inputs - tensor(blueprint.feature_means)) / tensor(blueprint.feature_deviations)).to(kFloat32);
+    inputs = where(isnan(inputs), 0, inputs);  // a missing number gets the mean
+    require(all_finite(inputs), "the data holds a number far outside the training set's");
   }
-  return {blueprint.architecture == "cnn" ? inputs.unsqueeze(1) : inputs.flatten(1),
-          data::renumbered(examples.labels, blueprint.classes).indices,
+  return {blueprint.architecture == "cnn" ? inputs.reshape({inputs.size(0), -1, wanted[-2], wanted[-1]})
+                                          : inputs.flatten(1),
+          data::renumbered(examples.labels, blueprint.schema.classes).indices,
           {.scale = blueprint.input_scale}};
-}
-
-data::ReadOptions Classifier::read_options(bool test_only) const {
-  const Shape shape(blueprint.input_shape);
-  return {.test_only = test_only, .picture_size = takes_pictures() ? shape : Shape(), .features = shape.numel()};
 }
 
 nn::StepFunction Classifier::step_function(double label_smoothing) {
@@ -190,5 +210,7 @@ Tensor Classifier::probabilities(const data::Examples& examples) {
   for (const data::Batch& batch : loader) parts.push_back(softmax(network(batch.x), 1));
   return cat(parts);
 }
+
+Tensor for_png(const Tensor& picture) { return (picture.dim() == 3 ? picture.permute({1, 2, 0}) : picture).to(kUInt8); }
 
 }  // namespace backtape::mnist

@@ -14,12 +14,12 @@ struct Recipe;
 struct Blueprint {
   std::string architecture;
   std::vector<int64_t> hidden;
-  std::vector<int64_t> input_shape;  // [height, width] or [features]
+  data::Schema schema;
+  bool is_exact = true;  // version 1 rounded features to float32 before it standardized them
   double input_scale = 1;
   std::vector<double> feature_means{};  // these three are empty for pictures
   std::vector<double> feature_deviations{};
   std::vector<std::string> feature_names{};
-  std::vector<std::string> classes{};
   int64_t character_box = 0;    // if the pictures are centred characters, light on black: their usual size
   std::string held_out_from{};  // the fingerprint of the one set that was split for training, if one was
 };
@@ -38,8 +38,8 @@ class Classifier {
   /// [examples, classes].
   Tensor probabilities(const data::Examples& examples);
 
-  data::ReadOptions read_options(bool test_only) const;
-  bool takes_pictures() const { return blueprint.input_shape.size() == 2; }
+  data::ReadOptions read_options() const { return {.exact = blueprint.is_exact, .schema = blueprint.schema}; }
+  bool takes_pictures() const { return blueprint.schema.shape.size() > 1; }
 
   Blueprint blueprint;
   nn::Sequential network;
@@ -47,6 +47,9 @@ class Classifier {
  private:
   explicit Classifier(Blueprint plan);
 };
+
+/// One picture of `Examples::inputs`, as `write_png` takes it.
+Tensor for_png(const Tensor& picture);
 
 /// The batch size for evaluation, which does not change its results.
 inline constexpr int64_t kEvaluationBatch = 200;

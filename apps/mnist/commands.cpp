@@ -18,6 +18,21 @@ void add_data_flags(CLI::App& command, Source& source) {
   command.add_flag("--offline", source.offline, "Never download");
 }
 
+/// For the commands that read a training set afresh. A model remembers these.
+void add_schema_flags(CLI::App& command, Source& source) {
+  command
+      .add_option("--ignore", source.ignore, "A table's columns to leave out: names, or numbers if it has no header")
+      ->delimiter(',')
+      ->type_name("NAME,NAME");
+  const std::map<std::string, data::Form> forms = {
+      {"features", data::Form::Features}, {"pictures", data::Form::Pictures}, {"grey", data::Form::GreyPictures}};
+  command
+      .add_option_function<std::string>(
+          "--as", [&source, forms](const std::string& name) { source.form = forms.at(name); },
+          "What the examples are (default: detected)")
+      ->transform(CLI::IsMember(forms, CLI::ignore_case));
+}
+
 CLI::Option* add_model_flag(CLI::App& command, std::string& path) {
   return command.add_option("--model", path, "A model.safetensors that train wrote")->type_name("FILE");
 }
@@ -26,7 +41,7 @@ CLI::Option* add_model_flag(CLI::App& command, std::string& path) {
 
 int run(int argc, const char* const* argv) {
   CLI::App program("Trains a classifier on MNIST or on your own data, and checks its gradients.", "backtape-mnist");
-  program.require_subcommand(1);
+  program.require_subcommand(0, 1);  // so that an unknown one is named
   program.footer("Each subcommand has its own --help. Exit status: 0, 1 for a failure, 2 for wrong usage.");
   Arguments arguments;
   app::Console console;
@@ -38,7 +53,8 @@ int run(int argc, const char* const* argv) {
   auto* resume =
       training.add_flag("--resume", arguments.resume, "Go on from the checkpoint in --out, or in the newest run");
   training.add_flag("--overwrite", arguments.overwrite, "Replace the model that --out holds")->excludes(resume);
-  training.add_option("--log-every", arguments.log_every, "Also print the loss every N steps")->check(app::at_least(1));
+  training.add_option("--log-every", arguments.log_every, "Also print the loss every N steps")
+      ->transform(app::at_least(1));
 
   CLI::App& evaluating = *program.add_subcommand("eval", "Measure a saved model on the test set");
   add_model_flag(evaluating, arguments.model)->required();
@@ -60,9 +76,11 @@ int run(int argc, const char* const* argv) {
   app::add_hidden_flag(checking, arguments.hidden)->excludes(add_model_flag(checking, arguments.model));
 
   for (CLI::App* command : {&training, &evaluating, &checking}) add_data_flags(*command, arguments.source);
+  for (CLI::App* command : {&training, &checking}) add_schema_flags(*command, arguments.source);
   for (CLI::App* command : program.get_subcommands({})) app::add_common_flags(*command, console);
 
   return app::run(program, console, argc, argv, [&] {
+    if (program.get_subcommands().empty()) throw app::UsageError("name a command: train, eval, predict or check");
     if (training.parsed()) return train(arguments, flags, console);
     if (predicting.parsed()) return predict(arguments, console);
     return evaluating.parsed() ? eval(arguments, console) : check(arguments, console);

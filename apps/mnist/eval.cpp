@@ -8,7 +8,9 @@ namespace backtape::mnist {
 
 int eval(const Arguments& arguments, app::Console& console) {
   Classifier classifier = Classifier::load(arguments.model);
-  const data::Splits splits = load(arguments.source, classifier.read_options(true), console);
+  data::ReadOptions options = classifier.read_options();
+  options.test_only = true;
+  const data::Splits splits = load(arguments.source, options, console);
   data::Examples test = splits.test.size() > 0 ? splits.test : splits.train;
   const bool held_out = splits.test.size() == 0 && fingerprint(test) == classifier.blueprint.held_out_from;
   if (held_out) test = hold_out_test_set(test, console).test;

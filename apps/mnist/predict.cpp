@@ -2,6 +2,7 @@
 #include <backtape/data/csv.h>
 #include <backtape/data/files.h>
 #include <backtape/data/folders.h>
+#include <backtape/data/picture_folders.h>
 #include <backtape/data/text.h>
 
 #include <nlohmann/json.hpp>
@@ -26,6 +27,7 @@ char separator_beside(std::string_view text, size_t name) {
 /// A text file whose every line names a picture, perhaps under a title and a header. Other tables give nothing.
 std::vector<fs::path> pictures_listed_in(const fs::path& table) {
   std::vector<fs::path> listed;
+  if (!fs::is_regular_file(table)) return listed;
   std::string start(4096, 0);
   std::ifstream(table).read(start.data(), std::ssize(start));
   start = data::lower_case(start);
@@ -56,11 +58,14 @@ class Predictor {
   void read(const fs::path& path, int depth = 0) {
     try {
       if (fs::is_directory(path)) {
+        if (depth == 0) visited_.clear();
+        if (!visited_.insert(fs::canonical(path)).second) return;  // a link can lead back
         std::vector<fs::path> entries = data::visible_entries(path);
         require(!entries.empty() && depth < 8, "{}: the folder is empty, or nested too deeply", path.string());
         std::ranges::stable_sort(entries, data::is_named_before);
         for (const fs::path& entry : entries) read(entry, depth + 1);
-      } else if (const auto listed = pictures_listed_in(path); !listed.empty()) {
+      } else if (const auto listed = classifier_.takes_pictures() ? pictures_listed_in(path) : std::vector<fs::path>();
+                 !listed.empty()) {
         for (const fs::path& entry : listed) read(entry, depth + 1);
       } else if (const data::FileName name(path); name.is_table || name.is_array) {
         read_rows(path);
@@ -84,30 +89,36 @@ class Predictor {
     const Blueprint& blueprint = classifier_.blueprint;
     const Tensor picture = data::read_picture(path);
     require(classifier_.takes_pictures(), "{}: the model takes rows of {} numbers, not pictures", path.string(),
-            blueprint.input_shape[0]);
+            blueprint.schema.shape[0]);
     const Tensor seen = blueprint.character_box > 0
-                            ? data::prepare_digit(picture, blueprint.input_shape[0], blueprint.character_box)
-                            : data::as_grey(picture, blueprint.input_shape[0], blueprint.input_shape[1]);
+                            ? data::prepare_digit(picture, blueprint.schema.shape[0], blueprint.character_box)
+                            : data::as_example(picture, blueprint.schema);
     if (seen.defined()) return classify({seen.unsqueeze(0)}, path, false);
     add_blank(path.string(), path.filename().string());
   }
 
   void read_rows(const fs::path& path) {
-    const data::Examples examples = data::read_examples(
-        path, {.label = arguments_.source.label, .features = Shape(classifier_.blueprint.input_shape).numel()});
-    data::naming(path, [&] { classify({examples.inputs, {}, examples.columns}, path, true); });
+    data::ReadOptions options = classifier_.read_options();
+    options.label = arguments_.source.label;
+    options.skip_labels = true;
+    const data::Examples examples = data::read_examples(path, options);
+    // Standard output is the predictions' alone.
+    for (const std::string& note : examples.notes) fmt::print(stderr, "{}\n", app::printable(note));
+    data::naming(path, [&] { classify(examples, path, true); });
   }
 
   void classify(const data::Examples& examples, const fs::path& path, bool are_rows) {
     const auto [chances, classes] = max(classifier_.probabilities(examples), 1);
     for (int64_t i = 0; i < examples.size(); ++i) {
       const std::string input = are_rows ? fmt::format("{}:{}", path.string(), i + 1) : path.string();
-      const std::string id = are_rows ? std::to_string(i + 1) : path.filename().string();
+      const std::string id = !examples.ids.empty() ? examples.ids[i]
+                             : are_rows            ? std::to_string(i + 1)
+                                                   : path.filename().string();
       if (examples.are_pictures() && amax(examples.inputs[i]).item() == amin(examples.inputs[i]).item()) {
         add_blank(input, id);
         continue;
       }
-      const std::string& label = classifier_.blueprint.classes[classes[i].item<size_t>()];
+      const std::string& label = classifier_.blueprint.schema.classes[classes[i].item<size_t>()];
       const double probability = chances[i].item();
       console_.say("{}\t{}\t{:.4f}", input, label, probability);
       const app::Json number = app::Json::parse(label, nullptr, false);
@@ -119,7 +130,7 @@ class Predictor {
       fs::create_directories(arguments_.seen);
       data::write_png(
           fs::path(arguments_.seen) / fmt::format("{}-{}.seen.png", predictions_.size(), path.stem().string()),
-          examples.inputs[i].to(kUInt8));
+          for_png(examples.inputs[i]));
     }
   }
 
@@ -132,6 +143,7 @@ class Predictor {
   const Arguments& arguments_;
   app::Console& console_;
   Classifier classifier_;
+  std::set<fs::path> visited_;
   app::Json predictions_ = app::Json::array();
   app::Json errors_ = app::Json::array();
   std::string csv_ = "ImageId,Label\n";
@@ -141,7 +153,8 @@ class Predictor {
 
 int predict(const Arguments& arguments, app::Console& console) {
   // `--csv test.csv` is an easy slip, and only an earlier list of predictions is ours to replace.
-  if (std::string header; std::getline(std::ifstream(arguments.csv), header) && header != "ImageId,Label") {
+  if (std::string header; fs::is_regular_file(arguments.csv) && std::getline(std::ifstream(arguments.csv), header) &&
+                          header != "ImageId,Label") {
     throw app::UsageError(fmt::format("--csv would overwrite {}, which does not hold predictions", arguments.csv));
   }
   Predictor predictor(arguments, console);

@@ -82,26 +82,34 @@ const Recipe& recipe_named(const std::string& name) {
 RecipeFlags::RecipeFlags(CLI::App& command) : command_(command) {
   command
       .add_option("--recipe", given_.name,
-                  "classic: the textbook 784-32-16-10 network (the default for pictures)\n"
+                  "classic: the textbook 784-32-16-10 network (the default for grey pictures)\n"
                   "accurate: a wider one, with AdamW, a schedule and shifts\n"
                   "cnn: two convolutions with batch norm\n"
-                  "table: for other numeric data (the default for that)")
+                  "table: a small one, with Adam (the default for tables and colour pictures)")
       ->check(app::known_name(recipe_named));
   for_each_setting([&](const char* flag, auto member, const char* help, const CLI::Validator& validator) {
     command.add_option(flag, given_.*member, fmt::format("{} (classic: {})", help, text_of(given_.*member)))
         ->transform(validator)
         ->group("Changes to the recipe");
   });
+  command.add_flag("--flip", given_.flip, "Mirror half of the training pictures, at random")
+      ->group("Changes to the recipe");
   command.get_option("--hidden")->delimiter(',')->type_name("N,N");
 }
 
-Recipe RecipeFlags::resolve(const std::string& default_name, const data::Metadata& saved) const {
-  const std::string name = saved.contains("--recipe") ? saved.at("--recipe") : default_name;
+Recipe RecipeFlags::resolve(const data::Examples& training, const data::Metadata& saved) const {
+  const std::string name = saved.contains("--recipe") ? saved.at("--recipe") : default_recipe(training);
   Recipe recipe = recipe_named(command_.count("--recipe") > 0 ? given_.name : name);
+  // Raw pixels and small weights suit thin strokes on black. On bright, dense pictures every unit dies.
+  if (training.inputs.dim() == 4) {
+    recipe.pixel_scale = 1.0 / 255;
+    recipe.init_deviation = 0;
+  }
   for_each_setting([&](const char* flag, auto member, const char* /*help*/, const CLI::Validator& /*validator*/) {
     if (saved.contains(flag)) read_into(recipe.*member, saved.at(flag));
     if (command_.count(flag) > 0) recipe.*member = given_.*member;
   });
+  recipe.flip = given_.flip || saved.contains("--flip");
   if (recipe.patience > 0 && recipe.validation == 0)
     throw app::UsageError("--patience needs --validation, such as --validation 0.1");
   return recipe;
@@ -112,6 +120,7 @@ data::Metadata settings_of(const Recipe& recipe) {
   for_each_setting([&](const char* flag, auto member, const char* /*help*/, const CLI::Validator& /*validator*/) {
     settings[flag] = text_of(recipe.*member);
   });
+  if (recipe.flip) settings["--flip"] = "yes";
   return settings;
 }
 

@@ -2,6 +2,7 @@
 
 // Everything that decides what a training run learns.
 
+#include <backtape/data/examples.h>
 #include <backtape/data/safetensors.h>
 
 #include <CLI/App.hpp>
@@ -23,6 +24,7 @@ struct Recipe {
   double init_deviation = 0.01;  // 0 for PyTorch's initialization
   double pixel_scale = 1;
   int64_t shift = 0;
+  bool flip = false;
   double label_smoothing = 0;
   double clip_norm = 0;
   double validation = 0;
@@ -36,7 +38,7 @@ class RecipeFlags {
   explicit RecipeFlags(CLI::App& command);
 
   /// `saved` holds the settings of a run to resume, or nothing.
-  Recipe resolve(const std::string& default_name, const data::Metadata& saved) const;
+  Recipe resolve(const data::Examples& training, const data::Metadata& saved) const;
 
  private:
   CLI::App& command_;
@@ -44,6 +46,11 @@ class RecipeFlags {
 };
 
 const Recipe& recipe_named(const std::string& name);
+
+/// The textbook recipe suits grey pictures alone.
+inline std::string default_recipe(const data::Examples& examples) {
+  return examples.inputs.dim() == 3 ? "classic" : "table";
+}
 
 /// Each setting under its flag's name.
 data::Metadata settings_of(const Recipe& recipe);

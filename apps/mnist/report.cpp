@@ -24,7 +24,7 @@ class Report {
  public:
   explicit Report(const RunResults& run)
       : run_(run),
-        classes_(run.classifier.blueprint.classes),
+        classes_(run.classifier.blueprint.schema.classes),
         truths_(run.test.labels.indices),
         best_(max(run.probabilities, 1)) {}
 
@@ -100,10 +100,10 @@ class Report {
     std::string gallery = "<div class=gallery>";
     for (const int64_t i : topk(best_.values * is_wrong, shown).indices.to_vector<int64_t>()) {
       const std::string& truth = classes_[truths_[i].item<size_t>()];
-      gallery += fmt::format("<figure>{}<figcaption>{} read as <b>{}</b><br>{:.1f}%, no. {}</figcaption></figure>\n",
-                             run_.test.are_pictures() ? html::image(run_.test.inputs[i].to(kUInt8), truth) : "",
-                             escaped(truth), escaped(classes_[best_.indices[i].item<size_t>()]),
-                             100 * best_.values[i].item(), i + 1);
+      gallery +=
+          fmt::format("<figure>{}<figcaption>{} read as <b>{}</b><br>{:.1f}%, no. {}</figcaption></figure>\n",
+                      run_.test.are_pictures() ? html::image(for_png(run_.test.inputs[i]), truth) : "", escaped(truth),
+                      escaped(classes_[best_.indices[i].item<size_t>()]), 100 * best_.values[i].item(), i + 1);
     }
     return section("The most confident mistakes",
                    shown == 0 ? "There are none." : "With the model's confidence, and the place in the test set.",
@@ -115,9 +115,13 @@ class Report {
     const Tensor all = run_.classifier.network.parameters()[0].detach();
     const Tensor weights = all[Slice(0, kMostUnits)];
     // A table's units are the rows of one picture.
-    const Tensor planes = !run_.test.are_pictures() ? weights[{None, Slice(), Slice(0, 1024)}]
-                          : weights.dim() == 2      ? weights.reshape(Shape(blueprint.input_shape).inserted(0, -1))
-                                                    : weights.squeeze(1);
+    // The channels of a colour picture stand side by side.
+    const Shape input(blueprint.schema.shape);
+    Tensor planes = weights[{None, Slice(), Slice(0, 1024)}];
+    if (run_.test.are_pictures()) {
+      planes = weights.dim() == 2 ? weights.reshape({weights.size(0), -1, input[-2], input[-1]}) : weights;
+      planes = planes.transpose(1, 2).flatten(2);
+    }
     std::string gallery = run_.test.are_pictures() ? "<div class=\"gallery dense\">" : "<div class=gallery>";
     for (const Tensor& plane : unbind(planes)) {
       const Tensor unit = (plane / maximum(amax(abs(plane)), 1e-30)).unsqueeze(2);
@@ -125,7 +129,8 @@ class Report {
           (250 - relu(unit) * tensor({26, 135, 239}) - relu(-unit) * tensor({203, 139, 28})).to(kUInt8), "weights");
     }
     return section("The first layer's weights",
-                   fmt::format("{} of {} units. Orange is positive, and blue negative.", weights.size(0), all.size(0)),
+                   fmt::format("{} of {} units. Orange is positive, and blue negative.{}", weights.size(0), all.size(0),
+                               input.size() == 3 ? " Each shows red, green and blue, from left to right." : ""),
                    gallery + "</div>");
   }
 

@@ -1,10 +1,12 @@
 #include "apps/mnist/source.h"
 
-#include <backtape/autograd/ops/indexing.h>
+#include <backtape/autograd/ops.h>
+#include <backtape/data/cells.h>
 #include <backtape/data/dataset.h>
 #include <backtape/data/files.h>
 
 #include <algorithm>
+#include <cmath>
 #include <cstdlib>
 #include <filesystem>
 
@@ -76,6 +78,9 @@ std::string locate(const Source& source, app::Console& console) {
 data::Splits load(const Source& source, data::ReadOptions options, app::Console& console) {
   const std::string path = locate(source, console);
   options.label = source.label;
+  options.ignore = source.ignore;
+  options.form = source.form;
+  options.on_progress = [&](int64_t done, int64_t all) { console.show_bar("pictures", done, all); };
   data::Splits splits = data::read_dataset(path, options);
   console.say("Data: {}", path);
   for (data::Examples* set : {&splits.train, &splits.test}) {
@@ -85,7 +90,48 @@ data::Splits load(const Source& source, data::ReadOptions options, app::Console&
         name = kFashionClasses[name[0] - '0'];
     }
   }
+  const data::Examples& first = splits.train.size() > 0 ? splits.train : splits.test;
+  if (!first.are_pictures() && !all_finite(first.inputs)) console.say("  missing numbers get the training set's mean");
   return splits;
+}
+
+data::Splits load_as_in_version_1(const Source& source, const std::string& training_fingerprint,
+                                  app::Console& console) {
+  // It kept every column, made pictures grey, flattened colour arrays, and took square rows for pictures.
+  app::Console quiet;
+  quiet.silent = true;
+  data::Schema schema = load(source, {}, quiet).train.schema;
+  const Shape shape(schema.shape);
+  schema.white = 0;
+  schema.has_dim_files = false;
+  schema.left_out.clear();
+  const int64_t side = std::llround(std::sqrt(schema.width));
+  for (const Shape& candidate :
+       {shape.size() > 1 ? Shape{shape[-2], shape[-1]} : Shape{side, side}, Shape{schema.width}}) {
+    schema.shape.assign(candidate.begin(), candidate.end());
+    try {
+      const auto [train, test] = load(source, {.schema = schema}, quiet);
+      if (fingerprint(test.size() > 0 ? train : hold_out_test_set(train, quiet).train) == training_fingerprint)
+        return load(source, {.schema = schema}, console);
+    } catch (const Error&) {
+      continue;  // the data does not fit this candidate
+    }
+  }
+  fail("the run began with the data {}, and cannot go on with other data", training_fingerprint);
+}
+
+void require_classes(const data::Labels& labels) {
+  const Tensor counts = index_add(zeros({labels.classes.size()}, kInt64), 0, labels.indices, ones_like(labels.indices));
+  const auto classes = sum(counts > 0).item<int64_t>();
+  require(classes > 1, "every training example is of the class \"{}\", so there is nothing to learn",
+          labels.classes[labels.indices[0].item<size_t>()]);
+  const auto lone = sum(counts == 1).item<int64_t>();
+  const bool are_numbers =
+      std::ranges::all_of(labels.classes, [](const std::string& name) { return data::parse_number(name).has_value(); });
+  require(classes <= 30 || (are_numbers ? 5 * lone <= classes : 2 * lone <= labels.indices.numel()),
+          "the labels take {} values, {} of them only once, so they are amounts or ids and not classes; "
+          "backtape-mnist is a classifier, and does no regression",
+          classes, lone);
 }
 
 std::string fingerprint(const data::Examples& examples) {

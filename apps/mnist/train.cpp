@@ -13,6 +13,10 @@
 namespace backtape::mnist {
 namespace {
 
+// Among a checkpoint's settings.
+constexpr const char* kDataKey = "the data";
+constexpr const char* kModelKey = "the model's version";
+
 std::atomic<bool> interrupted = false;
 
 /// The first Ctrl-C ends the run after its step, with a checkpoint; a second ends it at once.
@@ -34,8 +38,20 @@ std::optional<nn::Schedule> schedule_for(const Recipe& recipe, nn::Optimizer& op
 
 std::string watched_name(const Recipe& recipe) { return recipe.validation > 0 ? "validation" : "test"; }
 
-nn::History fit(Classifier& classifier, const Recipe& recipe, const data::Splits& splits, const RunFolder& folder,
-                const Ranks& ranks, int64_t log_every, app::Console& console) {
+data::Augmentation augmentation_for(const Recipe& recipe, const Classifier& classifier) {
+  if (recipe.shift == 0 && !recipe.flip) return nullptr;
+  require(classifier.takes_pictures(), "only pictures can be shifted or flipped; add --shift 0, and no --flip");
+  const Shape picture(classifier.blueprint.schema.shape);
+  const data::Augmentation flip = [picture](const Tensor& x, Generator& generator) {
+    return data::random_flip()(x.reshape(picture.inserted(0, -1)), generator).reshape(x.shape());
+  };
+  const data::Augmentation shift = data::random_shift(recipe.shift, picture);
+  return recipe.flip ? data::compose({shift, flip}) : shift;
+}
+
+nn::History fit(Classifier& classifier, const Recipe& recipe, const data::Metadata& settings,
+                const data::Splits& splits, const RunFolder& folder, const Ranks& ranks, int64_t log_every,
+                app::Console& console) {
   data::Dataset training = classifier.dataset(splits.train);
   data::Dataset watched = classifier.dataset(splits.test);
   if (recipe.validation > 0) {
@@ -43,16 +59,13 @@ nn::History fit(Classifier& classifier, const Recipe& recipe, const data::Splits
     watched = training.subset(rows.held_out);
     training = training.subset(rows.kept);
   }
-  require(recipe.shift == 0 || classifier.takes_pictures(), "only pictures can be shifted; add --shift 0");
   // Batch norm cannot learn from a last batch of one.
   const bool drops_last = recipe.architecture == "cnn" && training.size() % recipe.batch == 1;
-  data::DataLoader loader(
-      training, {.batch = recipe.batch,
-                 .shuffle = true,
-                 .drop_last = drops_last,
-                 .seed = recipe.seed,
-                 .augment = recipe.shift > 0 ? data::random_shift(recipe.shift, Shape(classifier.blueprint.input_shape))
-                                             : nullptr});
+  data::DataLoader loader(training, {.batch = recipe.batch,
+                                     .shuffle = true,
+                                     .drop_last = drops_last,
+                                     .seed = recipe.seed,
+                                     .augment = augmentation_for(recipe, classifier)});
   data::DataLoader validation(watched, {.batch = kEvaluationBatch});
   nn::Optimizer optimizer = nn::make_optimizer(recipe.optimizer, classifier.network.parameters(),
                                                {.lr = recipe.lr, .weight_decay = recipe.weight_decay});
@@ -65,8 +78,7 @@ nn::History fit(Classifier& classifier, const Recipe& recipe, const data::Splits
                            .patience = recipe.patience,
                            .checkpoint = folder.checkpoint(),
                            .resume = folder.resumes(),
-                           .settings = settings_of(recipe)};
-  options.settings["the data"] = fingerprint(splits.train);
+                           .settings = settings};
   options.on_step = [&](const nn::Progress& progress) {
     if (log_every > 0 && progress.step % log_every == 0)
       console.say("step {}  loss {:.4f}", progress.step, progress.loss);
@@ -88,21 +100,26 @@ int train(const Arguments& arguments, const RecipeFlags& flags, app::Console& co
   const Ranks ranks;
   console.silent = ranks.rank() != 0;
   RunFolder folder(arguments);
-  data::Splits splits = load(arguments.source, {}, console);
+  const data::Metadata& saved = folder.saved_settings();
+  const bool is_version_1 = saved.contains(kDataKey) && !saved.contains(kModelKey);
+  data::Splits splits = is_version_1 ? load_as_in_version_1(arguments.source, saved.at(kDataKey), console)
+                                     : load(arguments.source, {.exact = true}, console);
   require(splits.train.size() > 0, "the data holds a test set, but no training set");
+  if (!is_version_1) require_classes(splits.train.labels);
   const std::string held_out_from = splits.test.size() == 0 ? fingerprint(splits.train) : "";
   if (!held_out_from.empty()) splits = hold_out_test_set(splits.train, console);
-  const Recipe recipe =
-      flags.resolve(splits.train.are_pictures() ? "classic" : "table",
-                    folder.resumes() ? data::read_safetensors(folder.checkpoint()).metadata : data::Metadata());
+  const Recipe recipe = flags.resolve(splits.train, saved);
+  data::Metadata run_settings = settings_of(recipe);
+  run_settings[kDataKey] = fingerprint(splits.train);
+  if (!is_version_1) run_settings[kModelKey] = "2";
   manual_seed(recipe.seed);
   Classifier classifier(recipe, splits.train);
   classifier.blueprint.held_out_from = held_out_from;
   ranks.meet();
-  if (ranks.rank() == 0) folder.create();
+  if (ranks.rank() == 0) folder.create(run_settings);
   console.say("{} the {} recipe on {} examples of shape {} in {} classes, with {} thread{}{}",
               folder.resumes() ? "Resuming" : "Training", recipe.name, splits.train.size(),
-              splits.train.inputs.shape().without(0), classifier.blueprint.classes.size(), get_num_threads(),
+              splits.train.inputs.shape().without(0), classifier.blueprint.schema.classes.size(), get_num_threads(),
               get_num_threads() == 1 ? "" : "s",
               ranks.size() == 1 ? "" : fmt::format(" on each of {} ranks", ranks.size()));
   if (ranks.idle_cores() > 0) {
@@ -110,7 +127,8 @@ int train(const Arguments& arguments, const RecipeFlags& flags, app::Console& co
                 ranks.idle_cores());
   }
 
-  const nn::History history = fit(classifier, recipe, splits, folder, ranks, arguments.log_every, console);
+  const nn::History history =
+      fit(classifier, recipe, run_settings, splits, folder, ranks, arguments.log_every, console);
   if (ranks.rank() != 0) return 0;
   require(!history.interrupted, "interrupted; to go on, run the same command with --resume --out {}",
           folder.path().string());

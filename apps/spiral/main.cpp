@@ -81,10 +81,10 @@ int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): app::ru
   Settings settings;
   bt::app::Console console;
   program.add_option("--classes", settings.spiral.classes, "Arm i is of class i mod this (default: one for each arm)")
-      ->check(at_least(2, 1000));
+      ->transform(at_least(2, 1000));
   program.option_defaults()->always_capture_default();
-  program.add_option("--arms", settings.spiral.arms, "Arms, of 120 points each")->check(at_least(2, 1000));
-  program.add_option("--seed", settings.seed, "Seeds the points and the weights")->check(at_least(0));
+  program.add_option("--arms", settings.spiral.arms, "Arms, of 120 points each")->transform(at_least(2, 1000));
+  program.add_option("--seed", settings.seed, "Seeds the points and the weights")->transform(at_least(0));
   program.add_option("--out", settings.out, "The PNG file to draw")
       ->type_name("PICTURE")
       ->check(bt::app::known_name([](const std::string& name) {
@@ -96,12 +96,12 @@ int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): app::ru
       ->check(bt::app::known_name([](const std::string& name) { bt::nn::Network().add(1, name); }));
   program.add_option("--init,--initializer", settings.network.initializer, "kaiming, xavier, normal or default")
       ->check(bt::app::known_name([](const std::string& name) { const bt::nn::Network network(0, {name}); }));
-  program.add_option("--epochs", settings.fit.epochs, "Passes over the points")->check(at_least(1));
-  program.add_option("--batch", settings.fit.batch, "Points in a step; 0 for all")->check(at_least(0));
+  program.add_option("--epochs", settings.fit.epochs, "Passes over the points")->transform(at_least(1));
+  program.add_option("--batch", settings.fit.batch, "Points in a step; 0 for all")->transform(at_least(0));
   program.add_option("--lr", settings.fit.lr, "Learning rate")->check(bt::app::above(0));
   program.add_option("--optimizer", settings.fit.optimizer, "sgd, momentum, nesterov, rmsprop, adam or adamw")
       ->check(bt::app::optimizer_name());
-  program.add_option("--log-every", settings.log_every, "Print the loss every N epochs")->check(at_least(1));
+  program.add_option("--log-every", settings.log_every, "Print the loss every N epochs")->transform(at_least(1));
   program.option_defaults()->always_capture_default(false);
   bt::app::add_common_flags(program, console);
   return bt::app::run(program, console, argc, argv, [&] { return train(settings, console); });

@@ -5,6 +5,7 @@
 #include <backtape/autograd.h>
 #include <backtape/data/augmentation.h>
 #include <backtape/data/dataset_files.h>
+#include <backtape/data/files.h>
 #include <backtape/data/handwriting.h>
 #include <backtape/data/idx.h>
 #include <backtape/data/loader.h>

@@ -116,9 +116,9 @@ TEST_F(Mnist, EvalRefusesOtherFilesAndOtherData) {
   file.metadata["hidden"] = "[2000000,2000000]";
   data::write_safetensors(folder / "huge", file);
   EXPECT_THAT(mnist("eval --data bars --model huge").err, HasSubstr("another network"));
-  file.metadata["backtape_model"] = "2";
+  file.metadata["backtape_model"] = "3";
   data::write_safetensors(folder / "newer", file);
-  EXPECT_THAT(mnist("eval --data bars --model newer").err, HasSubstr("version 2"));
+  EXPECT_THAT(mnist("eval --data bars --model newer").err, HasSubstr("version 3"));
   write_bars(folder, 9, 9);
   EXPECT_THAT(mnist("eval --data bars --model run/model.safetensors").err, HasSubstr("[12, 10]"));
 }

@@ -49,6 +49,25 @@ TEST(Resume, FromAnyStepEndsAsAnUnbrokenRunDoes) {
   }
 }
 
+TEST(Resume, AShuffledValidationLoaderGoesOnWhereItWas) {
+  const TempFolder folder;
+  const auto last_loss = [&](int64_t epochs, bool resume) {
+    manual_seed(0);
+    const data::Dataset set(randn({30, 3}), randint(0, 2, {30}));
+    data::DataLoader loader(set, {.batch = 10});
+    data::DataLoader validation(set, {.batch = 8, .shuffle = true, .drop_last = true});
+    Linear model(3, 2);
+    SGD optimizer(model.parameters(), {.lr = 0.1});
+    const auto step = [&](const data::Batch& batch) { return cross_entropy(model(batch.x), batch.y); };
+    const TrainOptions options{
+        .epochs = epochs, .validation = &validation, .checkpoint = folder / "run", .resume = resume};
+    return train(model, optimizer, loader, step, options).epochs.back().validation.loss;
+  };
+  const double whole = last_loss(4, false);
+  last_loss(2, false);
+  EXPECT_EQ(last_loss(4, true), whole);
+}
+
 TEST(Resume, AFullDiskLeavesTheLastCheckpointWhole) {
   const TempFolder folder;
   FullRun(0).go({.epochs = 1, .checkpoint = folder / "state"});
