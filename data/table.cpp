@@ -25,6 +25,21 @@ bool is_pixel_name(const std::string& name) {
          letters.find("pix") != std::string::npos;
 }
 
+/// A spreadsheet's last row may add up the others. A few columns show it.
+void refuse_totals(const Table& table) {
+  std::vector<size_t> columns;
+  for (size_t i = 0; i < table.columns().size() && columns.size() < 8; ++i) {
+    if (!table.columns()[i].is_text) columns.push_back(i);
+  }
+  if (table.size() < 10 || columns.empty()) return;
+  const Tensor numbers = table.gather(columns).to(kFloat64);
+  const Tensor above = where(isnan(numbers), 0, numbers)[Slice(0, -1)];
+  const Tensor last = numbers[-1];
+  const Tensor is_total = abs(sum(above, 0) - last) <= 1e-4 * abs(last) && abs(last) > 2 * amax(abs(above), 0);
+  require(sum(is_total).item<size_t>() < std::min<size_t>(2, columns.size()),
+          "line {} holds the totals of the rows above; delete it", table.line(table.size() - 1));
+}
+
 class ExampleReader {
  public:
   ExampleReader(TextFile& file, const ReadOptions& options)
@@ -38,6 +53,7 @@ class ExampleReader {
       layout_.columns[candidates[0]].is_text = true;
     if (options_.schema && candidates.size() <= 1) keep_categories_as_text(candidates);
     const Table table = read_columns(file_, layout_);
+    refuse_totals(table);
     const size_t label = candidates.empty() ? kAbsent : choose_label(table, layout_, candidates);
 
     Schema schema = options_.schema ? *options_.schema : outline(label);

@@ -128,11 +128,9 @@ std::vector<std::string> TableFeatures::ids(size_t column) const {
   std::vector<std::string> ids;
   for (const std::int32_t code : cells.codes) ids.push_back(code < 0 ? "" : cells.categories[code]);
   if (cells.is_text) return std::ssize(cells.categories) == table.size() ? ids : std::vector<std::string>();
-  const std::vector<double> numbers = table.gather({column}).to_vector<double>();
-  if (!cells.first_gap.empty() || std::set(numbers.begin(), numbers.end()).size() < numbers.size()) return {};
-  for (const double number : numbers) {
-    if (number != std::floor(number)) return {};
-    ids.push_back(fmt::format("{:.0f}", number));
+  for (std::set<double> seen; const double number : table.gather({column}).to_vector<double>()) {
+    if (!std::isnan(number) && (number != std::floor(number) || !seen.insert(number).second)) return {};
+    ids.push_back(std::isnan(number) ? "" : fmt::format("{:.0f}", number));
   }
   return ids;
 }

@@ -55,7 +55,7 @@ int check(const Arguments& arguments, app::Console& console) {
       load(arguments.source, saved ? saved->read_options() : data::ReadOptions{.exact = true}, console);
   const data::Examples& examples = splits.train.size() > 0 ? splits.train : splits.test;
   if (!saved) require_classes(examples.labels);
-  Recipe recipe = recipe_named(default_recipe(examples));
+  Recipe recipe = recipe_for(examples);
   if (!arguments.hidden.empty()) recipe.hidden = arguments.hidden;
   manual_seed(0);
   Classifier classifier = saved ? std::move(*saved) : Classifier(recipe, examples);

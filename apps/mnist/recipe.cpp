@@ -1,5 +1,6 @@
 #include "apps/mnist/recipe.h"
 
+#include <backtape/autograd/ops.h>
 #include <backtape/nn/names.h>
 
 #include <fmt/ranges.h>
@@ -79,6 +80,19 @@ const Recipe& recipe_named(const std::string& name) {
   return nn::find_by_name(kRecipes, name, "recipe");
 }
 
+Recipe recipe_for(const data::Examples& training, const std::string& name) {
+  const bool is_grey = training.inputs.dim() == 3;
+  Recipe recipe = recipe_named(!name.empty() ? name : is_grey ? "classic" : "table");
+  if (!training.are_pictures()) return recipe;
+  // Raw pixels and small weights suit thin strokes on black. Past twice Fashion-MNIST's energy, every unit dies.
+  const Tensor sample = training.inputs[Slice(0, None, 1 + training.size() / 200)].to(kFloat32);
+  if (!is_grey || sum(sample * sample).item() > 2.5e7 * static_cast<double>(sample.size(0))) {
+    recipe.pixel_scale = 1.0 / 255;
+    recipe.init_deviation = 0;
+  }
+  return recipe;
+}
+
 RecipeFlags::RecipeFlags(CLI::App& command) : command_(command) {
   command
       .add_option("--recipe", given_.name,
@@ -98,13 +112,8 @@ RecipeFlags::RecipeFlags(CLI::App& command) : command_(command) {
 }
 
 Recipe RecipeFlags::resolve(const data::Examples& training, const data::Metadata& saved) const {
-  const std::string name = saved.contains("--recipe") ? saved.at("--recipe") : default_recipe(training);
-  Recipe recipe = recipe_named(command_.count("--recipe") > 0 ? given_.name : name);
-  // Raw pixels and small weights suit thin strokes on black. On bright, dense pictures every unit dies.
-  if (training.inputs.dim() == 4) {
-    recipe.pixel_scale = 1.0 / 255;
-    recipe.init_deviation = 0;
-  }
+  const std::string name = saved.contains("--recipe") ? saved.at("--recipe") : "";
+  Recipe recipe = recipe_for(training, command_.count("--recipe") > 0 ? given_.name : name);
   for_each_setting([&](const char* flag, auto member, const char* /*help*/, const CLI::Validator& /*validator*/) {
     if (saved.contains(flag)) read_into(recipe.*member, saved.at(flag));
     if (command_.count(flag) > 0) recipe.*member = given_.*member;

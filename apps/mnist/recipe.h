@@ -47,10 +47,8 @@ class RecipeFlags {
 
 const Recipe& recipe_named(const std::string& name);
 
-/// The textbook recipe suits grey pictures alone.
-inline std::string default_recipe(const data::Examples& examples) {
-  return examples.inputs.dim() == 3 ? "classic" : "table";
-}
+/// The named recipe, or the default one, suited to these examples.
+Recipe recipe_for(const data::Examples& training, const std::string& name = "");
 
 /// Each setting under its flag's name.
 data::Metadata settings_of(const Recipe& recipe);

@@ -61,6 +61,28 @@ TEST_F(OwnData, EveryRecipeTellsColoursApart) {
   EXPECT_TRUE(identical(data::read_picture(folder / "1-green.seen.png"), data::read_picture(folder / "green.png")));
 }
 
+TEST_F(OwnData, TheDefaultRecipeLearnsDimPicturesAndInkOnWhite) {
+  const auto [pictures, labels] = bars(600, 0, 30, 30);
+  for (const Tensor& pixels : {(pictures > 127) * 3, 255 - pictures.to(kInt64)}) {
+    data::write_npz(folder / "own.npz", {{"x", pixels}, {"y", labels}});
+    EXPECT_GT(mnist("train --data own.npz --batch 20 --json").json()["test_accuracy"], 0.95);
+  }
+}
+
+TEST_F(OwnData, ARunOfVersion1GoesOnWithItsDataAsItReadIt) {
+  const auto [pictures, labels] = bars(30, 0);
+  const Tensor colours = stack({pictures, pictures, zeros_like(pictures)}, 3);
+  data::write_npz(folder / "colours.npz", {{"x", colours}, {"y", labels}});
+  for (int64_t i = 0; i < 30; ++i)
+    folder.write(fmt::format("colours/{}/{}.png", labels[i].item(), i), data::png_bytes(colours[i]));
+  ASSERT_EQ(mnist("train --data colours --as grey --out run --epochs 2").status, 0);
+  data::TensorFile checkpoint = data::read_safetensors(folder / "run/checkpoint.safetensors");
+  ASSERT_EQ(checkpoint.metadata.erase("the model's version"), 1);
+  data::write_safetensors(folder / "run/checkpoint.safetensors", checkpoint);
+  EXPECT_THAT(mnist("train --data colours --out run --resume").out, testing::ContainsRegex("shape .12, 10.*Saved"));
+  EXPECT_THAT(mnist("train --data colours.npz --out run --resume").err, HasSubstr("cannot go on with other data"));
+}
+
 TEST_F(OwnData, PredictionsGoThroughLinksAndPipesAndKeepTheirMode) {
   mnist("train --data people.csv --label Survived --out run --epochs 1");
   const std::string predict = "backtape-mnist predict --model run/model.safetensors people.csv --csv ";

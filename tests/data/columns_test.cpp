@@ -108,6 +108,8 @@ TEST_F(Columns, RefuseWhatCouldBeMisread) {
   EXPECT_ERROR(read_pair(good, "a,b,label\n1,2,x\n2,two,y\n"), "\"two\" on line 3");
   EXPECT_ERROR(parse_table("class,a,target\n1,2,0\n0,3,1\n"), "(\"class\") and column 3 (\"target\")");
   EXPECT_ERROR(parse_table("a,label\n1,0\n2,NA\n3,1\n"), "line 3 has no label: \"NA\"");
+  EXPECT_ERROR(parse_table("a,b,label\n" + rows(20, [](int) { return "1,2.5,x"; }) + "20,50,Total"),
+               "line 22 holds the totals");
   const std::string ages =
       rows(200, [](int i) { return fmt::format("{},{}", i % 4 == 0 ? "unknown" : std::to_string(i), i % 2); });
   EXPECT_ERROR(parse_table("age,label\n" + ages), "\"unknown\" on line 2");
