@@ -10,12 +10,19 @@ namespace {
 namespace bt = backtape;
 
 /// Once, in a process of its own, since memory that is fresh from the system is part of a reader's cost.
-void time_reading(const std::string& path) {
+void time_reading(const std::string& path, bool is_plain) {
   const auto start = std::chrono::steady_clock::now();
-  const bt::Tensor values = bt::data::has_table_name(path) ? bt::data::read_table(path).inputs
-                            : path.ends_with(".npz")       ? bt::data::read_npz(path).begin()->second
-                            : path.ends_with(".npy")       ? bt::data::read_npy(path)
-                                                           : bt::data::read_idx(path);
+  const auto plain = [&] {
+    const bt::data::Table table = bt::data::read_csv(path);
+    std::vector<std::string> numeric = table.names();
+    std::erase_if(numeric, [&](const std::string& name) { return table.column(name).is_text; });
+    return table.numbers(numeric);
+  };
+  const bt::Tensor values = is_plain                         ? plain()
+                            : bt::data::has_table_name(path) ? bt::data::read_table(path).inputs
+                            : path.ends_with(".npz")         ? bt::data::read_npz(path).begin()->second
+                            : path.ends_with(".npy")         ? bt::data::read_npy(path)
+                                                             : bt::data::read_idx(path);
   benchmark::DoNotOptimize(bt::amax(values));
   const std::chrono::duration<double> took = std::chrono::steady_clock::now() - start;
   std::string word;
@@ -37,6 +44,7 @@ int run(int argc, char** argv) {
   std::string group = "op";
   std::string save;
   std::string file;
+  bool is_plain = false;
   std::vector<std::string> names;
   for (const bt::table::Row& row : bt::table::rows()) names.push_back(row.name);
   program.add_option("op", choice.names, "Ops to time (default: all)")->check(CLI::IsMember(names).description(""));
@@ -54,6 +62,7 @@ int run(int argc, char** argv) {
   program.add_option("--save", save, "Keep the times in a file");
   program.add_option("--compare", runs, "Compare two such files")->expected(2);
   program.add_option("--read", file, "Time the reading of a data file");
+  program.add_flag("--plain", is_plain, "Read it with read_csv");
 
   const bool is_raw =
       std::any_of(argv, argv + argc, [](std::string_view word) { return word.starts_with("--benchmark_"); });
@@ -68,7 +77,7 @@ int run(int argc, char** argv) {
     return program.exit(error) == 0 ? 0 : 2;
   }
   if (!runs.empty()) return compare_runs(runs[0], runs[1]), 0;
-  if (!file.empty()) return time_reading(file), 0;
+  if (!file.empty()) return time_reading(file, is_plain), 0;
 
   if (!shape.empty()) choice.sizes = {{shape[0], shape[1], shape.back()}};
   choice.type = type == "float64" ? bt::kFloat64 : bt::kFloat32;

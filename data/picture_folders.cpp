@@ -49,11 +49,12 @@ Tensor decode_all(const std::vector<PictureFile>& files, const Schema& schema, b
 
 Examples decide_and_decode(const std::vector<PictureFile>& files, const ReadOptions& options) {
   Shape size = options.picture_size;
+  require(size.empty() || size.size() == 2, "the picture size {} is not a height and a width", size);
   if (size.empty()) {
     size = read_picture(files[0].path).shape().part(0, 2);
     if (size.numel() > int64_t{128} * 128) size = {64, 64};
   }
-  Schema schema{.shape = {size[0], size[1]}};
+  Schema schema{.shape = {size.begin(), size.end()}};
   Tensor pictures = decode_all(files, schema, options.form != Form::GreyPictures, options);
   if (!pictures.defined()) {
     schema.shape.insert(schema.shape.begin(), 3);

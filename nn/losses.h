@@ -68,7 +68,8 @@ LabelCount& last_label_count();
 template <class Self, class Options, Tensor (*kLoss)(const Input&, const Tensor&, const Options&)>
 class Loss : public BuiltInLayer<Self> {
  public:
-  explicit Loss(const Options& options = {}) : BuiltInLayer<Self>(options), options_(options) {}
+  BACKTAPE_OUT_OF_LINE explicit Loss(const Options& options = {}) : BuiltInLayer<Self>(options), options_(options) {}
+  BACKTAPE_LAYER_BASE(Loss)
   Tensor forward(const Tensor& output, const Tensor& target) const { return kLoss(output, target, options_); }
 
  private:

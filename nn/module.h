@@ -7,6 +7,19 @@
 #include <string_view>
 #include <typeinfo>
 
+// For the constructors and destructors of classes between Module and a layer. Inlined, GCC's would name tables that
+// are private to it, and so would not link with code from Clang.
+#ifdef __clang__
+#define BACKTAPE_OUT_OF_LINE
+#else
+#define BACKTAPE_OUT_OF_LINE [[gnu::noipa]]
+#endif
+// NOLINTBEGIN(bugprone-macro-parentheses)
+#define BACKTAPE_LAYER_BASE(Name)                       \
+  BACKTAPE_OUT_OF_LINE Name(Name&&) noexcept = default; \
+  BACKTAPE_OUT_OF_LINE ~Name() override = default;
+// NOLINTEND(bugprone-macro-parentheses)
+
 namespace backtape::detail {
 
 /// Converts to any type that is not a Base.
@@ -207,13 +220,15 @@ class Layer : public Module {
     return call(std::forward<Args>(arguments)...);
   }
 
+  BACKTAPE_LAYER_BASE(Layer)
+
   /// A deep copy.
   Self clone() const { return std::move(static_cast<Self&>(*clone_of(*this))); }
 
  protected:
   template <class... Args>
     requires(!(std::derived_from<Args, Module> || ...))
-  explicit Layer(const Args&... arguments) {
+  BACKTAPE_OUT_OF_LINE explicit Layer(const Args&... arguments) {
     // If the constructor takes one more argument, a copy would get its default.
     if constexpr (std::constructible_from<Self, const Args&...> &&
                   !std::constructible_from<Self, const Args&..., detail::AnyArgument<Module>>) {

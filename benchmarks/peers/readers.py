@@ -19,14 +19,14 @@ def unpacked(name: str, header: int) -> Array:
     return np.frombuffer(gzip.decompress((MNIST / name).read_bytes()), np.uint8, offset=header)
 
 
-def compare(path: pathlib.Path, read: Callable[[pathlib.Path], Array], repeats: int) -> None:
+def compare(path: pathlib.Path, read: Callable[[pathlib.Path], Array], repeats: int, *flags: str) -> None:
     """Both sides read the file, and then the largest value, so that every byte is touched."""
     theirs = float("inf")
     for _ in range(repeats):
         start = time.perf_counter()
         read(path).max()
         theirs = min(theirs, time.perf_counter() - start)
-    runs = [json_lines(BUILD / "bin/backtape-bench", "--read", path)[0] for _ in range(repeats)]
+    runs = [json_lines(BUILD / "bin/backtape-bench", "--read", path, *flags)[0] for _ in range(repeats)]
     ours = min(runs, key=lambda run: run["seconds"])
     times = f"peer {theirs:7.3f} s   backtape {ours['seconds']:7.3f} s {theirs / ours['seconds']:5.2f}x"
     print(f"{path.name:18}{times}   peak {ours['peak_mb']:.0f} MB for {ours['result_mb']:.0f} MB", flush=True)
@@ -55,7 +55,19 @@ def compare_all(folder: pathlib.Path, copies: int) -> None:
     compare(stem.with_suffix(".csv"), lambda path: pd.read_csv(path).max(), 1 if copies > 1 else 3)
 
 
+def compare_plain(folder: pathlib.Path, copies: int) -> None:
+    """Measurements beside a column of text, in a long table and a wide one."""
+    random = np.random.default_rng(0)
+    for name, shape in (("long", (100_000 * copies, 20)), ("wide", (20 * copies, 100_000))):
+        path = folder / f"x{copies}.{name}.csv"
+        with path.open("w") as file:
+            file.write("kind," + ",".join(f"gene{i}" for i in range(shape[1])) + "\n")
+            np.savetxt(file, random.normal(size=shape), fmt="ash" + ",%.4f" * shape[1])
+        compare(path, lambda path: pd.read_csv(path).iloc[:, 1:].to_numpy(), 1 if copies > 1 else 3, "--plain")
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         for count in (1, 10):
             compare_all(pathlib.Path(scratch), count)
+            compare_plain(pathlib.Path(scratch), count)

@@ -11,7 +11,8 @@ namespace backtape::nn {
 /// A layer that calls an op.
 template <class Self, Tensor (*kFunction)(const Input&)>
 struct Activation : BuiltInLayer<Self> {
-  Activation() = default;
+  BACKTAPE_OUT_OF_LINE Activation() = default;
+  BACKTAPE_LAYER_BASE(Activation)
   Tensor forward(const Tensor& x) const { return kFunction(x); }
 };
 
@@ -19,7 +20,8 @@ struct Activation : BuiltInLayer<Self> {
 template <class Self, class Setting, Tensor (*kFunction)(const Input&, Setting)>
 class TunedActivation : public BuiltInLayer<Self> {
  public:
-  explicit TunedActivation(Setting setting) : BuiltInLayer<Self>(setting), setting_(setting) {}
+  BACKTAPE_OUT_OF_LINE explicit TunedActivation(Setting setting) : BuiltInLayer<Self>(setting), setting_(setting) {}
+  BACKTAPE_LAYER_BASE(TunedActivation)
   Tensor forward(const Tensor& x) const { return kFunction(x, setting_); }
 
  private:

@@ -21,12 +21,14 @@ struct ConvLayerOptions {
 template <class Self, int kAxes>
 class Conv : public BuiltInLayer<Self> {
  public:
-  Conv(int64_t in_channels, int64_t out_channels, Size2 kernel, const ConvLayerOptions& options = {})
+  BACKTAPE_OUT_OF_LINE Conv(int64_t in_channels, int64_t out_channels, Size2 kernel,
+                            const ConvLayerOptions& options = {})
       : BuiltInLayer<Self>(in_channels, out_channels, kernel, options),
         weight(this->add_parameter("weight", first_weight(in_channels, out_channels, kernel, options.groups))),
         bias(this->add_parameter(
             "bias", options.bias ? default_weight({out_channels}, weight.numel() / out_channels) : Tensor())),
         options_{options.stride, options.padding, options.dilation, options.groups} {}
+  BACKTAPE_LAYER_BASE(Conv)
 
   Tensor forward(const Tensor& x) const { return (kAxes == 1 ? conv1d : conv2d)(x, weight, bias, options_); }
 
@@ -53,8 +55,9 @@ class Conv : public BuiltInLayer<Self> {
 template <class Self, class Size, Tensor (*kPool)(const Input&, Size, const PoolOptions&)>
 class Pool : public BuiltInLayer<Self> {
  public:
-  explicit Pool(Size kernel, const PoolOptions& options = {})
+  BACKTAPE_OUT_OF_LINE explicit Pool(Size kernel, const PoolOptions& options = {})
       : BuiltInLayer<Self>(kernel, options), kernel_(kernel), options_(options) {}
+  BACKTAPE_LAYER_BASE(Pool)
   Tensor forward(const Tensor& x) const { return kPool(x, kernel_, options_); }
 
  private:

@@ -72,7 +72,6 @@ TEST_F(OwnData, TheDefaultRecipeLearnsDimPicturesAndInkOnWhite) {
 TEST_F(OwnData, ARunOfVersion1GoesOnWithItsDataAsItReadIt) {
   const auto [pictures, labels] = bars(30, 0);
   const Tensor colours = stack({pictures, pictures, zeros_like(pictures)}, 3);
-  data::write_npz(folder / "colours.npz", {{"x", colours}, {"y", labels}});
   for (int64_t i = 0; i < 30; ++i)
     folder.write(fmt::format("colours/{}/{}.png", labels[i].item(), i), data::png_bytes(colours[i]));
   ASSERT_EQ(mnist("train --data colours --as grey --out run --epochs 2").status, 0);
@@ -80,7 +79,7 @@ TEST_F(OwnData, ARunOfVersion1GoesOnWithItsDataAsItReadIt) {
   ASSERT_EQ(checkpoint.metadata.erase("the model's version"), 1);
   data::write_safetensors(folder / "run/checkpoint.safetensors", checkpoint);
   EXPECT_THAT(mnist("train --data colours --out run --resume").out, testing::ContainsRegex("shape .12, 10.*Saved"));
-  EXPECT_THAT(mnist("train --data colours.npz --out run --resume").err, HasSubstr("cannot go on with other data"));
+  EXPECT_THAT(mnist("train --data bars --out run --resume").err, HasSubstr("cannot go on with other data"));
 }
 
 TEST_F(OwnData, PredictionsGoThroughLinksAndPipesAndKeepTheirMode) {
