@@ -14,9 +14,10 @@ namespace {
 std::optional<double> parse_ungrouped(std::string_view cell, char mark) {
   if (cell.starts_with('+')) cell.remove_prefix(1);
   double value = 0;
-  const char* const end = cell.data() + cell.size();
+  const char* const begin = cell.data();
+  const char* const end = begin + cell.size();
   const auto result = fast_float::from_chars_advanced(
-      cell.data(), end, value, fast_float::parse_options(fast_float::chars_format::general, mark));
+      begin, end, value, fast_float::parse_options(fast_float::chars_format::general, mark));
   return result.ec == std::errc() && result.ptr == end && !std::isnan(value) ? std::optional(value) : std::nullopt;
 }
 

@@ -20,9 +20,7 @@ bool is_among(std::string_view word, Words words) { return std::ranges::find(wor
 
 bool holds_class_folders(const fs::path& folder) {
   return std::ranges::count_if(visible_entries(folder), [](const fs::path& entry) {
-           if (const FileName name(entry);
-               !fs::is_directory(entry) || name.is_train || name.is_test || name.is_validation)
-             return false;
+           if (const FileName name(entry); !fs::is_directory(entry) || name.is_train || name.is_test) return false;
            return std::ranges::any_of(visible_entries(entry), has_picture_name);
          }) >= 2;
 }
@@ -54,11 +52,14 @@ class Search {
     }
   }
 
+  SetFiles validation_set(const Key& key) { return validation_[key]; }
+
   /// A validation set stands in for a missing test set.
   std::map<Key, DatasetFiles> datasets() const {
     std::map<Key, DatasetFiles> all = found_;
     for (const auto& [key, files] : validation_) {
-      if (all[key].test.inputs.empty()) all[key].test = files;
+      SetFiles& set = all[key].train.inputs.empty() ? all[key].train : all[key].test;
+      if (set.inputs.empty()) set = files;
     }
     // A table of labels alone is a list of class names, or the like.
     std::erase_if(all, [](const auto& item) {
@@ -200,11 +201,13 @@ DatasetFiles find_dataset(const fs::path& path) {
     const fs::path folder = path.has_parent_path() ? path.parent_path() : ".";
     search.visit(folder, 1);
     for (const auto& [key, family] : search.datasets()) {
-      const bool is_test = name.is_test || name.is_validation;
-      const SetFiles& own = is_test ? family.test : family.train;
+      const SetFiles& own = name.is_test ? family.test : family.train;
       const bool is_named = name.is_array || (own.inputs.filename() == path.filename() && !own.labels.empty());
-      if (key.second == name.family && is_named) files = {is_test ? SetFiles() : family.train, family.test};
+      if (key.second == name.family && is_named) files = {name.is_test ? SetFiles() : family.train, family.test};
     }
+    const SetFiles validation = search.validation_set({folder, name.family});
+    if (validation.inputs.filename() == path.filename() || validation.labels.filename() == path.filename())
+      files = {validation, {}};
   }
   require_whole(files.train);
   require_whole(files.test);

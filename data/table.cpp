@@ -51,7 +51,7 @@ class ExampleReader {
     // True and false keep their spelling as classes.
     if (candidates.size() == 1 && std::isalpha(static_cast<unsigned char>(layout_.first_row[candidates[0]][0])) != 0)
       layout_.columns[candidates[0]].is_text = true;
-    if (options_.schema && candidates.size() <= 1) keep_categories_as_text(candidates);
+    if (options_.schema && candidates.size() <= 1) keep_categories_as_text(*options_.schema, candidates);
     const Table table = read_columns(file_, layout_);
     refuse_totals(table);
     const size_t label = candidates.empty() ? kAbsent : choose_label(table, layout_, candidates);
@@ -169,8 +169,7 @@ class ExampleReader {
   }
 
   /// Text in the training set may happen to be all numbers here.
-  void keep_categories_as_text(const std::vector<size_t>& label) {
-    const Schema& schema = *options_.schema;
+  void keep_categories_as_text(const Schema& schema, const std::vector<size_t>& label) {
     const ColumnMap columns = match(schema, label.empty() ? kAbsent : label[0]);
     for (const auto& [i, categories] : schema.categories) layout_.columns[columns[i]].is_text = true;
     for (const int64_t i : schema.left_out) {
@@ -231,6 +230,12 @@ Labels read_table_labels(const Path& path, const Examples& examples) {
     if (table.size() == examples.size() - 1 || (table.size() == examples.size() + 1 && may_be_header))
       table = read(table.size() > examples.size());
     require(table.size() == examples.size(), "it holds {} labels for {} examples", table.size(), examples.size());
+    const std::string& name = table.columns().back().name;
+    for (int64_t i = 0; const std::string& column : examples.schema.columns) {
+      const bool is_label = (column == name && !parse_number(name)) || folded(column) == "label";
+      require(examples.schema.left_out.contains(i++) || !is_label,
+              "the examples' own column \"{}\" looks like these labels too; leave it out with --ignore", column);
+    }
     const Table::Column& ids = table.columns()[0];
     for (int64_t row = 0; table.columns().size() == 2 && row < std::ssize(examples.ids); ++row) {
       require(ids.codes[row] >= 0 && spelling_key(ids.categories[ids.codes[row]]) == spelling_key(examples.ids[row]),

@@ -65,7 +65,8 @@ std::vector<size_t> label_candidates(const TableLayout& layout, size_t first, co
     fail("both {} and {} could hold the classes; {}", layout.describe(known[0]), layout.describe(known[1]), kAdvice);
   if (!known.empty()) return known;
   const auto others = columns_where(layout, first, [&](const auto& column) { return !features.contains(column.name); });
-  if (others.size() < count) return others.size() == 1 && options.schema->label.empty() ? others : known;
+  if (options.schema && others.size() < count)
+    return others.size() == 1 && options.schema->label.empty() ? others : known;
   if (options.schema && std::cmp_equal(count, width + 1) && options.schema->label_place >= 0)
     return {first + std::min<size_t>(options.schema->label_place, width)};
 

@@ -79,7 +79,10 @@ NamedTensors read_zip(const Path& path) {
 }
 
 void write_zip(const Path& path, const std::map<std::string, std::string>& files, bool compressed) {
-  Archive archive = open_archive(path, ZIP_CREATE | ZIP_TRUNCATE);  // it writes under a temporary name
+  // It writes under a temporary name, which must not replace a link.
+  std::error_code unresolved;
+  const std::filesystem::path target = std::filesystem::canonical(path.c_str(), unresolved);
+  Archive archive = open_archive(unresolved ? path : Path(target), ZIP_CREATE | ZIP_TRUNCATE);
   for (const auto& [name, bytes] : files) {
     zip_source_t* const source = zip_source_buffer(archive.get(), bytes.data(), bytes.size(), 0);
     const zip_int64_t index = zip_file_add(archive.get(), name.c_str(), source, ZIP_FL_ENC_UTF_8);

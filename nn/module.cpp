@@ -183,17 +183,17 @@ StateDict Module::state_dict() const {
   return state;
 }
 
-IncompatibleKeys Module::load_state_dict(const StateDict& stored, bool strict) {
+IncompatibleKeys Module::load_state_dict(const StateDict& state, bool strict) {
   for (const auto& [name, module] : named_modules()) {
-    const_cast<Module*>(module)->prepare_for(stored, name.empty() ? name : name + ".");
+    const_cast<Module*>(module)->prepare_for(state, name.empty() ? name : name + ".");
   }
   IncompatibleKeys skipped;
   const StateDict own = state_dict();
   std::vector<std::string> faults;
-  const StateDict state = completed(stored, own, faults);
+  const StateDict values = completed(state, own, faults);
   for (const auto& [name, tensor] : own) {
-    const auto given = state.find(name);
-    if (given == state.end()) {
+    const auto given = values.find(name);
+    if (given == values.end()) {
       skipped.missing_keys.push_back(name);
       if (strict) faults.push_back(name + " is missing");
     } else if (given->second.shape() != tensor.shape()) {
@@ -202,14 +202,14 @@ IncompatibleKeys Module::load_state_dict(const StateDict& stored, bool strict) {
       faults.push_back(fmt::format("{} is {}, not {}", name, given->second.dtype(), tensor.dtype()));
     }
   }
-  for (const auto& [name, tensor] : state) {
+  for (const auto& [name, tensor] : values) {
     if (own.contains(name)) continue;
     skipped.unexpected_keys.push_back(name);
     if (strict) faults.push_back(name + " is not in the model");
   }
   require(faults.empty(), "the weights do not fit the model: {}", fmt::format("{}", fmt::join(faults, "; ")));
   for (const auto& [name, tensor] : own) {
-    if (state.contains(name)) tensor.copy_(state.at(name).detach());
+    if (values.contains(name)) tensor.copy_(values.at(name).detach());
   }
   return skipped;
 }

@@ -126,6 +126,19 @@ TEST_F(Columns, GiveTheTestSetTheTrainingSetsClasses) {
   EXPECT_THAT(notes(test), testing::ContainsRegex("lacks, such as .*yew"));
 }
 
+TEST_F(Columns, OfAValidationSetAreReadWhenNamedOrWhenThereIsNoTestSet) {
+  const auto write = [&](const std::string& name, int count) {
+    folder.write("X_" + name + ".csv", "a,b\n" + rows(count, [](int) { return "1.5,2"; }));
+    folder.write("y_" + name + ".csv", "kind\n" + rows(count, [](int i) { return std::to_string(i % 2); }));
+  };
+  write("train", 6);
+  write("val", 4);
+  EXPECT_EQ(read_dataset(folder.path).test.size(), 4);
+  write("test", 3);
+  EXPECT_EQ(read_dataset(folder.path).test.size(), 3);
+  EXPECT_EQ(read_dataset(folder / "X_val.csv").train.size(), 4);
+}
+
 TEST_F(Columns, TakeLabelsFromAFileOfTheirOwn) {
   folder.write("X_train.csv", ",a,shelf\n7,1.5,0\n3,2.5,1\n5,3.5,1\n");
   for (const char* labels : {"kind\n4\n4\n6\n", "0\n4\n4\n6\n", "4\n4\n6\n", ",kind\n7,4\n3,4\n5,6\n", "b\nb\nc\n"}) {
@@ -138,6 +151,8 @@ TEST_F(Columns, TakeLabelsFromAFileOfTheirOwn) {
   }
   folder.write("y_train.csv", ",kind\n3,4\n7,4\n5,6\n");
   EXPECT_ERROR(read_dataset(folder.path), "put both files in one order");
+  folder.write("y_train.csv", "shelf\n0\n1\n1\n");
+  EXPECT_ERROR(read_dataset(folder.path), "\"shelf\" looks like these labels too");
   folder.write("y_train.csv", "kind\n4\n4\n6\n6\n6\n");
   EXPECT_ERROR(read_dataset(folder.path), "5 labels for 3 examples");
 }

@@ -42,6 +42,12 @@ TEST(Colour, IsKeptUnlessAllIsGrey) {
   EXPECT_EQ(read_dataset(folder.path, {.form = Form::GreyPictures}).train.inputs.shape(), grey.shape());
 }
 
+TEST(Folders, MayNameAClassValid) {
+  const TempFolder folder;
+  for (const char* name : {"valid/1.png", "invalid/2.png"}) folder.write(name, png_bytes(bars(1, 0).x[0]));
+  EXPECT_THAT(read_dataset(folder.path).train.labels.classes, testing::ElementsAre("invalid", "valid"));
+}
+
 TEST(Pixels, HaveTheScaleOfTheTrainingSet) {
   const Tensor grey = bars(30, 0).x;
   const ReadOptions fractions{.schema = as_examples(grey / 255).schema};
