@@ -55,9 +55,19 @@ bool is_missing(std::string_view cell, bool among_numbers) {
          (among_numbers && std::ranges::count(kAmongNumbers, lower_case(cell.substr(0, 5))) > 0);
 }
 
-std::optional<double> DecimalMark::parse(std::string_view cell, int64_t line) {
+[[gnu::flatten]] double DecimalMark::parse(std::string_view cell, int64_t line) {
+  double value = 0;
+  const char* const begin = cell.data();
+  const auto [end, error] = fast_float::from_chars(begin, begin + cell.size(), value);
+  const bool is_plain = error == std::errc() && end == begin + cell.size();
+  if (is_plain && (!point_.sure.empty() || cell.find('.') == std::string_view::npos)) return value;
+  return weigh(cell, line).value_or(NAN);
+}
+
+/// Notes what the number shows about the mark.
+[[gnu::noinline]] std::optional<double> DecimalMark::weigh(std::string_view cell, int64_t line) {
   const auto plain = parse_ungrouped(cell, '.');
-  if (plain && (!point_.sure.empty() || cell.find('.') == std::string_view::npos)) return plain;
+  if (plain && cell.find('.') == std::string_view::npos) return plain;
   const auto by_point = parse_number(cell, '.');
   const auto by_comma = parse_number(cell, ',');
   if (!by_point && !by_comma) return parse_number(cell);

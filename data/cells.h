@@ -20,12 +20,14 @@ bool is_missing(std::string_view cell, bool among_numbers);
 /// Finds a table's decimal mark from all its numbers, since 1,234 alone can mean two things.
 class DecimalMark {
  public:
-  /// Reads doubtful numbers by the mark assumed so far.
-  std::optional<double> parse(std::string_view cell, std::int64_t line);
+  /// NaN if the cell is no number. Doubtful ones are read by the mark assumed so far.
+  double parse(std::string_view cell, std::int64_t line);
   /// Returns whether that assumption held; if not, the table must be read again. Throws if the mark is in doubt.
   bool settle();
 
  private:
+  std::optional<double> weigh(std::string_view cell, std::int64_t line);
+
   struct Evidence {
     std::string sure;      // the first number that needs this mark
     std::string doubtful;  // the first in which it could as well group thousands

@@ -32,7 +32,7 @@ class TableParser {
   using Spellings = std::unordered_map<std::string, std::int32_t, TextHash, std::equal_to<>>;
 
  public:
-  TableParser(TableLayout& layout, DecimalMark& mark) : layout_(layout), mark_(mark) {
+  TableParser(TableLayout& layout, DecimalMark& mark, const TextFile::Extent& extent) : layout_(layout), mark_(mark) {
     for (size_t i = 0; i < layout.columns.size(); ++i) {
       const Table::Column& column = table_.columns_.emplace_back(layout.columns[i]);
       table_.slots_.push_back(std::ssize(numeric_));
@@ -40,6 +40,9 @@ class TableParser {
     }
     spellings_.resize(textual_.size());
     has_words_.resize(numeric_.size());
+    // Growing would touch twice the memory, which costs a third of the time.
+    expected_cells_ = std::min(extent.lines * numeric_.size(), extent.bytes);
+    table_.bytes_.reserve(expected_cells_);
   }
 
   void add_row(Cells cells, int64_t line) {
@@ -88,6 +91,7 @@ class TableParser {
       if (whole > 255) [[unlikely]] {
         const double number = number_in(cells, i, line);
         if (std::signbit(number) || number > 255 || number != std::floor(number)) {
+          table_.reals_.reserve(expected_cells_);
           table_.reals_.assign(bytes.data(), row + i);
           bytes = std::vector<std::uint8_t>();
           is_narrow_ = false;
@@ -102,9 +106,9 @@ class TableParser {
 
   double number_in(Cells cells, size_t slot, int64_t line) {
     const auto [column, place] = numeric_[slot];
-    if (const auto number = mark_.parse(cells[place], line)) return *number;
+    if (const double number = mark_.parse(cells[place], line); !std::isnan(number)) return number;
     const std::string cell = tidied(cells[place]);
-    if (const auto number = mark_.parse(cell, line)) return *number;
+    if (const double number = mark_.parse(cell, line); !std::isnan(number)) return number;
     if (!is_missing(cell, true)) found_text_ = layout_.columns[column].is_text = true;
     if (!is_missing(cell, false)) has_words_[slot] = true;
     note_gap(table_.columns_[column], cell, line);
@@ -155,14 +159,16 @@ class TableParser {
   std::vector<std::pair<size_t, size_t>> textual_;
   std::vector<Spellings> spellings_;
   std::vector<bool> has_words_;  // such as None, which is a gap only among numbers
+  size_t expected_cells_ = 0;
   int64_t last_line_ = -1;
   bool is_narrow_ = true;
   bool found_text_ = false;
 };
 
 Table read_columns(TextFile& file, TableLayout layout) {
+  const TextFile::Extent extent = file.estimate();
   for (DecimalMark mark;;) {
-    TableParser parser(layout, mark);
+    TableParser parser(layout, mark, extent);
     CsvSplitter splitter(layout.separator, [&](Cells cells, int64_t line) { parser.add_row(cells, line); });
     file.for_each_piece([&](std::string_view piece) { splitter.feed(piece); });
     splitter.finish();

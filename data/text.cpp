@@ -91,6 +91,7 @@ TextFile::TextFile(const Path& path) {
   } else {
     file_ = {gzopen(path.c_str(), "rb"), gzclose};
     if (!file_) fail("cannot read it: {}", std::generic_category().message(errno));
+    stored_ = std::filesystem::file_size(path.c_str(), unknown);
     piece_ = std::make_unique_for_overwrite<char[]>(kPiece);
     std::string_view piece = read();
     require(!piece.starts_with("\xD0\xCF\x11\xE0"), "it is a spreadsheet's workbook; save the sheet as CSV");
@@ -125,6 +126,14 @@ std::pair<std::string_view, bool> TextFile::start() {
   if (whole_) return {without_mark(*whole_), true};
   if (unpacked_ != kPiece) rewind(), read();
   return {without_mark({piece_.get(), kPiece}), false};
+}
+
+TextFile::Extent TextFile::estimate() {
+  const std::string_view piece = start().first;
+  const size_t bytes = whole_ ? piece.size() : std::max(stored_, piece.size());
+  const std::string_view sample = piece.substr(0, std::max<size_t>(1 << 20, 4 * piece.find('\n')));
+  const size_t lines = (std::ranges::count(sample, '\n') + 1) * bytes / std::max<size_t>(sample.size(), 1);
+  return {bytes, lines + lines / 4};
 }
 
 void TextFile::for_each_piece(const std::function<void(std::string_view)>& visit) {

@@ -22,6 +22,12 @@ class TextFile {
 
   /// The first piece, and whether it is all.
   std::pair<std::string_view, bool> start();
+  struct Extent {
+    std::size_t bytes;
+    std::size_t lines;
+  };
+  /// From the first piece, with some to spare. A large gzipped file has more.
+  Extent estimate();
   void for_each_piece(const std::function<void(std::string_view)>& visit);
 
  private:
@@ -30,6 +36,7 @@ class TextFile {
 
   std::unique_ptr<gzFile_s, int (*)(gzFile_s*)> file_{nullptr, nullptr};
   std::unique_ptr<char[]> piece_;
+  std::size_t stored_ = 0;  // bytes on disk
   std::int64_t unpacked_ = 0;
   bool was_measured_ = false;
   std::string held_;
