@@ -227,7 +227,9 @@ Labels read_table_labels(const Path& path, const Examples& examples) {
     // One column hardly shows whether it has a header, and pandas names it 0. The number of examples does.
     Table table = read({});
     const bool may_be_header = find_layout(file).first_row.back() == "0";
-    if (table.size() == examples.size() - 1 || (table.size() == examples.size() + 1 && may_be_header))
+    const Table::Column& guess = table.columns().back();
+    const bool may_be_label = guess.is_text && !is_label_name(guess.name);
+    if ((table.size() == examples.size() - 1 && may_be_label) || (table.size() == examples.size() + 1 && may_be_header))
       table = read(table.size() > examples.size());
     require(table.size() == examples.size(), "it holds {} labels for {} examples", table.size(), examples.size());
     const std::string& name = table.columns().back().name;

@@ -151,6 +151,10 @@ TEST_F(Columns, TakeLabelsFromAFileOfTheirOwn) {
   }
   folder.write("y_train.csv", ",kind\n3,4\n7,4\n5,6\n");
   EXPECT_ERROR(read_dataset(folder.path), "put both files in one order");
+  for (const char* one_short : {"kind\n4\n6\n", "label\nb\nc\n"}) {
+    folder.write("y_train.csv", one_short);
+    EXPECT_ERROR(read_dataset(folder.path), "2 labels for 3 examples");
+  }
   folder.write("y_train.csv", "shelf\n0\n1\n1\n");
   EXPECT_ERROR(read_dataset(folder.path), "\"shelf\" looks like these labels too");
   folder.write("y_train.csv", "kind\n4\n4\n6\n6\n6\n");
