@@ -11,16 +11,16 @@ endforeach()
 list(JOIN highway_version . highway_version)
 backtape_require(Highway 1.0.3 "${highway_version}")
 
-backtape_glob(sources *.cpp ops/*.cpp tools/*.cpp kernels/*.cpp)
+backtape_glob(sources *.cpp ops/*.cpp transforms/*.cpp tools/*.cpp cpu/*.cpp)
 backtape_library(autograd ${sources})
 target_link_libraries(backtape_autograd PUBLIC fmt::fmt PRIVATE Threads::Threads)
 if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND NOT BACKTAPE_SANITIZE)
   set_target_properties(backtape_autograd PROPERTIES UNITY_BUILD OFF)  # in joined files GCC inlines less
 endif()
 
-# Compiles kernels/simd for one instruction set.
+# Compiles cpu/simd for one instruction set.
 function(backtape_kernels isa)
-  backtape_glob(sources kernels/simd/*.cpp)
+  backtape_glob(sources cpu/simd/*.cpp)
   add_library(backtape_kernels_${isa} OBJECT ${sources})
   target_compile_features(backtape_kernels_${isa} PRIVATE cxx_std_20)
   target_include_directories(backtape_kernels_${isa} PRIVATE ${BACKTAPE_INCLUDE_DIRS})
@@ -48,4 +48,4 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 else()
   backtape_kernels(baseline)
 endif()
-set_source_files_properties(kernels/table.cpp PROPERTIES COMPILE_DEFINITIONS "BACKTAPE_KERNEL_SETS=${kernel_sets}")
+set_source_files_properties(cpu/table.cpp PROPERTIES COMPILE_DEFINITIONS "BACKTAPE_KERNEL_SETS=${kernel_sets}")

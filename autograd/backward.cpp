@@ -2,12 +2,13 @@
 // except to drop a used rule or to fill a `grad`.
 
 #include <backtape/autograd/backward.h>
-#include <backtape/autograd/kernels/pool.h>
+#include <backtape/autograd/entry.h>
 #include <backtape/autograd/ops/arithmetic.h>
 #include <backtape/autograd/ops/factories.h>
 #include <backtape/autograd/ops/raw.h>
 #include <backtape/autograd/ops/reductions.h>
 #include <backtape/autograd/region.h>
+#include <backtape/autograd/wrapper.h>
 
 #include <algorithm>
 #include <map>
@@ -15,23 +16,6 @@
 
 namespace backtape {
 namespace detail {
-
-void make_recordable(std::span<Tensor> results, std::span<const Tensor* const> inputs) {
-  for (Tensor& result : results) {
-    const TensorImpl& impl = result.impl();
-    if (impl.references.load(std::memory_order_acquire) == 1 && !impl.edge.entry) continue;
-    const bool is_an_input = std::ranges::any_of(inputs, [&](const Tensor* input) {
-      return input->defined() && input->impl().storage.get() == impl.storage.get();
-    });
-    result = is_an_input ? copy_of(result) : result.detach();
-  }
-}
-
-void pass_on_partial(std::span<const Tensor> results, std::span<const Tensor* const> inputs) {
-  if (std::ranges::none_of(inputs, [](const Tensor* x) { return x->defined() && x->impl().partial; })) return;
-  for (const Tensor& result : results) result.impl().partial = true;
-}
-
 namespace {
 
 /// One output of one entry, ordered so that the next to be swept comes first.
@@ -54,17 +38,15 @@ using ByPlace = std::map<Place, Value, std::less<>, pool::Allocator<std::pair<co
 using Gradients = ByPlace<Tensor>;
 using Places = std::set<Place, std::less<>, pool::Allocator<Place>>;
 
-bool is_writable(const Tensor& gradient) { return gradient.is_sole_owner() && is_dense(gradient); }
+const Shape& shape_of(const Edge& edge) { return edge.entry->outputs()[edge.output].shape; }
 
-void add_into(const Tensor& total, const Tensor& term) {
-  map_into(total, {kernels::of(total.dtype()).binary[kernels::Binary::Add]}, total, term);
-}
+bool is_writable(const Tensor& gradient) { return !gradient.impl().wrapper && is_sole_owner(gradient) && is_dense(gradient); }
 
 /// Addition hands one buffer to two inputs, so only a buffer that is ours alone is added to in place.
 void accumulate(Tensor& total, Tensor term) {
   if (!total.defined()) {
     total = std::move(term);
-  } else if (is_grad_enabled() || !(is_writable(total) || is_writable(term))) {
+  } else if (!is_final() || !(is_writable(total) || is_writable(term))) {
     total = total + term;
   } else {
     if (!is_writable(total)) std::swap(total, term);
@@ -113,9 +95,9 @@ struct Parts {
   int64_t size = 0;  // roughly, in elements
 };
 
-class Sweep final : public BackwardStep {
+class Sweep final : public ReverseStep {
  public:
-  Sweep(bool retain_graph, bool create_graph) : retain_graph_(retain_graph), mode_(create_graph) {}
+  Sweep(bool retain_graph, bool create_graph) : retain_graph_(retain_graph), mode_(context.grad_enabled, create_graph) {}
 
   void seed(const Tensor& output, const Tensor& upstream) {
     require(needs_gradient(output), "the tensor does not require a gradient: no input did, or recording was off");
@@ -152,8 +134,8 @@ class Sweep final : public BackwardStep {
   void run() {
     // Rules and hooks are code of their own, even if this sweep runs inside an op, a layer or a checkpoint.
     const Override outside_op(context.op, nullptr);
-    const Override outside_layer(context.layer_caller, Location());
-    const Override outside_checkpoint(keeper, nullptr);
+    const CallerGuard outside_layer({});
+    const Override outside_checkpoint(context.saved_tensor_hooks, nullptr);
     std::vector<std::function<void()>> afterwards;
     const Override own_list(context.after_backward, restricted_ ? nullptr : &afterwards);
     const Override unaudited(context.audit, nullptr);
@@ -173,12 +155,6 @@ class Sweep final : public BackwardStep {
   }
 
   const Tensor& gradient_of(const Tensor& input) { return wanted_.at(Place(input.impl().edge)); }
-
-  void give_part(std::size_t input, const Part& part) {
-    if (!needs(input)) return;
-    if (context.observer != nullptr) notify_produced(part.gradient);
-    add_part(Place(entry_->inputs()[input]), part);
-  }
 
  private:
   /// Parts are added up once they outweigh the whole, so they cost neither more time nor much more memory than it.
@@ -200,14 +176,14 @@ class Sweep final : public BackwardStep {
         [[unlikely]] {
       const auto node = parts_.extract(parts_.begin());
       Entry& entry = *node.key().entry;
-      const bool may_pass = entry.rule_type != nullptr && !entry.outputs()[0].watch && !wanted_.contains(node.key());
+      const bool may_pass = entry.primitive != nullptr && entry.inputs()[0].entry && !entry.outputs()[0].state && !wanted_.contains(node.key());
       Parts staying;
       for (Part& part : node.mapped().list) {
-        if (may_pass && part.region.is_box() && entry.rule_type->locate(entry.rule(), part.region)) {
+        if (may_pass && part.region.is_box() && entry.primitive->locate(part.region, shape_of(entry.inputs()[0]))) {
           add_part(Place(entry.inputs()[0]), part);
         } else if (const Tensor* const total = takes_parts(node.key()); total != nullptr && part.region.is_box()) {
-          detail::add_into(*total, Part{part.region, copy_of(part.gradient)});  // it could be a view of the total
-          total->mark_changed();
+          add_into(*total, Part{part.region, copy_of(part.gradient)});  // it could be a view of the total
+          mark_changed(*total);
         } else {
           staying.list.push_back(std::move(part));
         }
@@ -218,14 +194,14 @@ class Sweep final : public BackwardStep {
 
   /// The `grad` of a leaf, if it is there already and nobody needs to see this pass's gradient whole.
   const Tensor* takes_parts(const Place& place) const {
-    const Watch* const watch = place.entry->outputs()[place.output].watch.get();
-    const bool takes = place.entry->is_leaf() && fills(*watch) && watch->hooks.empty() && watch->grad.defined() &&
-                       is_dense(watch->grad);
-    return takes ? &watch->grad : nullptr;
+    const GradState* const state = place.entry->outputs()[place.output].state.get();
+    const bool takes = !is_transforming() && place.entry->is_leaf() && fills(*state) && state->hooks.empty() && state->grad.defined() &&
+                       is_dense(state->grad);
+    return takes ? &state->grad : nullptr;
   }
 
   /// A checkpoint's second run repeats any backward pass inside it.
-  bool fills(const Watch& watch) const { return watch.keeps_grad && !restricted_ && context.recomputing == nullptr; }
+  bool fills(const GradState& state) const { return state.keeps_grad && !restricted_ && !is_recomputing(); }
 
   bool leads_on(const Edge& edge) const {
     if (!edge.entry) return false;
@@ -234,9 +210,9 @@ class Sweep final : public BackwardStep {
 
   /// Called once an output's gradient is complete.
   void finish(const Place& place, Tensor& gradient) {
-    if (Watch* watch = entry_->outputs()[place.output].watch.get()) {
-      for (std::size_t i = 0; i < watch->hooks.size(); ++i) run_hook(*watch->hooks[i], gradient);
-      if (fills(*watch)) add_to_grad(watch->grad, gradient);
+    if (GradState* state = entry_->outputs()[place.output].state.get()) {
+      for (std::size_t i = 0; i < state->hooks.size(); ++i) run_hook(*state->hooks[i], gradient);
+      if (fills(*state)) add_to_grad(state->grad, gradient);
     }
     if (restricted_ && wanted_.contains(place)) wanted_[place] = gradient;
   }
@@ -244,7 +220,7 @@ class Sweep final : public BackwardStep {
   static void run_hook(const Hook& registered, Tensor& gradient) {
     if (!registered) return;
     // The hook may change its gradient in place, or remove itself.
-    if (!is_grad_enabled() && !is_writable(gradient)) gradient = copy_of(gradient);
+    if (!is_grad_enabled() && !is_writable(gradient)) gradient = gradient.clone();
     const Tensor replacement = Hook(registered)(gradient);
     if (!replacement.defined()) return;
     require(replacement.shape() == gradient.shape(), "a hook turned a gradient of shape {} into one of {}",
@@ -253,22 +229,45 @@ class Sweep final : public BackwardStep {
   }
 
   void add_to_grad(Tensor& total, const Tensor& gradient) const {
+    require(!is_wrapped(gradient), "backward: a grad() cannot hold a tensor of a transform; use grad(output, inputs)");
     if (!total.defined()) {
       total = entry_->is_leaf() && is_writable(gradient) ? gradient.detach() : copy_of(gradient);
       return;
     }
     if (!is_dense(total)) total = copy_of(total);
-    add_into(total, total.impl().storage.get() == gradient.impl().storage.get() ? copy_of(gradient) : gradient);
-    total.mark_changed();
+    add_into(total, share_storage(total, gradient) ? copy_of(gradient) : gradient);
+    mark_changed(total);
   }
 
   void run_rule() {
     const OpScope scope(entry_->name, entry_->where, true);
-    require(entry_->rule_type != nullptr,
+    require(entry_->primitive != nullptr,
             "an earlier backward pass has freed this op's saved values; give that one {{.retain_graph = true}}");
-    const Override running(context.running_entry, entry_);
-    entry_->rule_type->run(entry_->rule(), *this);
-    if (!retain_graph_) entry_->drop_rule();
+    entry_->primitive->backward(*this);
+    if (!retain_graph_) entry_->release_saved();
+  }
+
+  // What the primitive sees.
+
+  std::size_t input_count() const override { return entry_->inputs().size(); }
+  std::size_t result_count() const override { return entry_->outputs().size(); }
+  const Shape& input_shape(std::size_t index) const override { return shape_of(entry_->inputs()[index]); }
+
+  Tensor input(std::size_t index) const override {
+    if (const Saved* saved = index < kFirstValueBit ? entry_->saved(index) : nullptr) return **saved;
+    Tensor stand_in = allocate({0}, kFloat32);
+    stand_in.impl().set_history(entry_->inputs()[index]);
+    return stand_in;
+  }
+
+  Tensor value(std::size_t index) const override {
+    const Saved* const saved = entry_->saved(kFirstValueBit + index);
+    Tensor found = saved != nullptr ? **saved : allocate({0}, kFloat32);
+    if (is_grad_enabled() && index < result_count()) {
+      found.impl().set_history({Ref<Entry>::share(entry_), static_cast<std::uint32_t>(index)});
+      found.impl().detached_at = 0;
+    }
+    return found;
   }
 
   const Tensor& grad(std::size_t result) override {
@@ -294,8 +293,14 @@ class Sweep final : public BackwardStep {
     pending_.add(Place(edge), std::move(gradient));
   }
 
+  void give_part(std::size_t input, const Part& part) override {
+    if (!needs(input)) return;
+    if (context.observer != nullptr) notify_produced(part.gradient);
+    add_part(Place(entry_->inputs()[input]), part);
+  }
+
   bool retain_graph_;
-  GradModeGuard mode_;
+  Override<bool> mode_;  // unlike a user's guard, it lets tangents through
   pool::Vector<Edge> roots_;  // they keep every reachable entry alive
   Pending pending_;
   ByPlace<Parts> parts_;
@@ -315,11 +320,6 @@ void check_as(const char* name, Location where, const auto& checks) {
 }
 
 }  // namespace
-
-void give_part(BackwardStep& step, std::size_t input, const Part& part) {
-  static_cast<Sweep&>(step).give_part(input, part);
-}
-
 }  // namespace detail
 
 void Tensor::backward(BackwardOptions options, Location where) const { backward(Tensor(), options, where); }
@@ -337,7 +337,7 @@ std::vector<Tensor> grad(const std::vector<Tensor>& outputs, const std::vector<T
     require(upstream.empty() || upstream.size() == outputs.size(), "{} outputs have {} upstream gradients",
             outputs.size(), upstream.size());
     for (std::size_t i = 0; i < inputs.size(); ++i) {
-      require(inputs[i].requires_grad(), "input {} does not require a gradient", i);
+      require(inputs[i].requires_grad(), "input {} does not require a gradient; call requires_grad_() on it first", i);
     }
     for (std::size_t i = 0; i < outputs.size(); ++i) {
       if (options.allow_unused && !detail::needs_gradient(outputs[i])) continue;

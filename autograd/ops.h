@@ -20,5 +20,6 @@
 #include <backtape/autograd/ops/reductions.h>
 #include <backtape/autograd/ops/softmax.h>
 #include <backtape/autograd/ops/unary.h>
+#include <backtape/autograd/ops/update.h>
 #include <backtape/autograd/ops/views.h>
-#include <backtape/autograd/user_ops.h>
+#include <backtape/autograd/custom_op.h>

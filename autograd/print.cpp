@@ -1,5 +1,6 @@
 #include <backtape/autograd/entry.h>
-#include <backtape/autograd/tensor.h>
+#include <backtape/autograd/storage.h>
+#include <backtape/autograd/wrapper.h>
 
 #include <algorithm>
 #include <cmath>
@@ -86,6 +87,7 @@ class Printer {
 
 std::string to_string(const Tensor& tensor) {
   if (!tensor.defined()) return "tensor(undefined)";
+  detail::require_readable(tensor);
   std::string text = tensor.numel() == 0 ? fmt::format("tensor([], shape={}", tensor.shape()) : Printer(tensor).text();
   if (tensor.dtype() == kFloat64 || tensor.dtype() == kUInt8) text += fmt::format(", dtype={}", tensor.dtype());
   if (!tensor.is_leaf()) return text + fmt::format(", op={})", tensor.impl().edge.entry->name);

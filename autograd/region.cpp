@@ -1,3 +1,4 @@
+#include <backtape/autograd/dispatch.h>
 #include <backtape/autograd/ops/factories.h>
 #include <backtape/autograd/ops/raw.h>
 #include <backtape/autograd/region.h>
@@ -16,8 +17,9 @@ Tensor laid_out(const Tensor& whole, const Region& region) {
 }
 
 /// The whole's elements, in memory that fits the region and may be overwritten.
-Tensor owned(const Tensor& whole, const Region& region) {
-  return whole.is_sole_owner() && is_dense(whole) && fits(whole, region) ? whole.detach() : laid_out(whole, region);
+Tensor owned(const Tensor& whole, const Region& region, bool in_place = false) {
+  const bool is_free = in_place || (is_sole_owner(whole) && is_dense(whole));
+  return is_free && fits(whole, region) ? alias(whole) : laid_out(whole, region);
 }
 
 Tensor view_of(const Tensor& whole, const Region& region) {
@@ -25,6 +27,53 @@ Tensor view_of(const Tensor& whole, const Region& region) {
   const Region actual = region.within({.whole = {}, .layout = {}, .shape = whole.shape(), .strides = whole.strides()});
   return alias(whole, actual.shape, actual.strides, actual.offset);
 }
+
+struct ViewRegion {
+  static constexpr kinds::Linear kind{"view"};
+  Region region;
+
+  Tensor run(const Tensor& whole) const { return view_of(fits(whole, region) ? whole : laid_out(whole, region), region); }
+  void transpose(ReverseStep& step) const { step.give_part(0, {region, step.grad()}); }
+};
+
+struct Overwrite {
+  static constexpr kinds::Linear kind{"copy_"};
+  Region region;
+  bool in_place;
+
+  Tensor run(const Tensor& whole, const Tensor& values) const {
+    Tensor result = owned(whole, region, in_place);
+    write_into(view_of(result, region), values);
+    return result;
+  }
+  void transpose(ReverseStep& step) const {
+    if (step.needs(1)) step.give(1, view_region(step.grad(), region).clone());
+    if (step.needs(0)) step.give(0, overwritten(step.grad(), region, zeros({}, step.grad().dtype())));
+  }
+};
+
+/// Takes the total, then a gradient for each region.
+struct AddParts {
+  static constexpr kinds::Linear kind{"add_parts"};
+  pool::Vector<Region> regions;
+
+  Tensor run(Inputs inputs) const {
+    const Tensor& total = *inputs[0];
+    Tensor result = total.defined() ? owned(total, regions[0]) : zeros(regions[0].whole, inputs[1]->dtype());
+    for (size_t i = 0; const Region& region : regions) {
+      const Tensor& term = *inputs[++i];
+      if (!fits(result, region)) result = laid_out(result, region);
+      !total.defined() && i == 1 ? copy_into(view_of(result, region), term) : add_into(view_of(result, region), term);
+    }
+    return result;
+  }
+  void transpose(ReverseStep& step) const {
+    for (size_t i = 0; i < regions.size(); ++i) {
+      if (step.needs(i + 1)) step.give(i + 1, view_region(step.grad(), regions[i]).clone());
+    }
+    step.give(0, step.grad());
+  }
+};
 
 }  // namespace
 
@@ -37,42 +86,23 @@ Region Region::within(const Region& outer) const {
   return result;
 }
 
-Tensor read_region(const Tensor& whole, const Region& region) {
-  const Tensor source = fits(whole, region) ? whole : laid_out(whole, region);
-  return record_builtin("view", copy_of(view_of(source, region)), {&whole}, RegionRule{region});
-}
+void add_into(const Tensor& total, const Part& part) { add_into(view_of(total, part.region), part.gradient); }
 
-Tensor cleared(const Tensor& whole, const Region& region) {
-  Tensor result = owned(whole, region);
-  copy_into(view_of(result, region), zeros({}, whole.dtype()));
-  return record_builtin("copy_", std::move(result),
-                        wrt(whole, [region](const Tensor& grad) { return cleared(grad, region); }));
-}
+Tensor view_region(const Tensor& whole, const Region& region) { return dispatch(ViewRegion{region}, whole); }
 
-void add_into(const Tensor& total, const Part& part) {
-  const Tensor target = view_of(total, part.region);
-  map_into(target, {kernels::of(total.dtype()).binary[kernels::Binary::Add]}, target, part.gradient);
+Tensor overwritten(const Tensor& whole, const Region& region, const Tensor& values, bool in_place) {
+  return dispatch(Overwrite{region, in_place}, whole, values);
 }
 
 Tensor with_parts(const Tensor& total, std::span<const Part> parts) {
-  const DType type = parts[0].gradient.dtype();
-  Tensor result = total.defined() ? owned(total, parts[0].region) : zeros(parts[0].region.whole, type);
+  AddParts op;
+  op.regions.reserve(parts.size());
   pool::Vector<const Tensor*> inputs = {&total};
-  pool::Vector<Region> regions;
   for (const Part& part : parts) {
-    if (!fits(result, part.region)) result = laid_out(result, part.region);
-    const bool is_first = !total.defined() && inputs.size() == 1;
-    is_first ? copy_into(view_of(result, part.region), part.gradient) : add_into(result, part);
+    op.regions.push_back(part.region);
     inputs.push_back(&part.gradient);
-    if (is_grad_enabled()) regions.push_back(part.region);
   }
-  record_builtin_many("add_parts", {&result, 1}, inputs, [regions = std::move(regions)](BackwardStep& step) {
-    for (size_t i = 0; i < regions.size(); ++i) {
-      if (step.needs(i + 1)) step.give(i + 1, read_region(step.grad(), regions[i]));
-    }
-    step.give(0, step.grad());
-  });
-  return result;
+  return dispatch(op, Inputs(inputs));
 }
 
 }  // namespace backtape::detail

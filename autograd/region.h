@@ -2,7 +2,7 @@
 
 // Gradients that touch only a part of a tensor. Making each a whole tensor would make a loop over x[i] quadratic.
 
-#include <backtape/autograd/tape.h>
+#include <backtape/autograd/primitive.h>
 
 namespace backtape::detail {
 
@@ -27,28 +27,15 @@ struct Part {
   Tensor gradient;
 };
 
-/// Hands such a gradient to the sweep, as `BackwardStep::give` does a whole one.
-void give_part(BackwardStep& step, std::size_t input, const Part& part);
-
-/// The backward rule of a view or a copy of a region.
-struct RegionRule {
-  Region region;
-  void operator()(BackwardStep& step) const { give_part(step, 0, {region, step.grad()}); }
-  bool locate(Region& box) const {
-    if (region.is_box()) box = box.within(region);
-    return region.is_box();
-  }
-};
-
 /// Adds a part in place, unrecorded, to a total that has its region's layout.
 void add_into(const Tensor& total, const Part& part);
 
-// These take time in proportion to the regions, if nothing else holds the whole. All are recorded.
+// These are ops. They take time in proportion to the regions, if nothing else holds the whole.
 
-/// A copy of the region.
-Tensor read_region(const Tensor& whole, const Region& region);
-/// The whole with zeros in the region.
-Tensor cleared(const Tensor& whole, const Region& region);
+/// The region, as a view if the whole has its layout.
+Tensor view_region(const Tensor& whole, const Region& region);
+/// The whole with `values` in the region. If `in_place`, it takes over the whole's memory whoever else holds that.
+Tensor overwritten(const Tensor& whole, const Region& region, const Tensor& values, bool in_place = false);
 /// The total, or zeros if it is undefined, with the parts added.
 Tensor with_parts(const Tensor& total, std::span<const Part> parts);
 

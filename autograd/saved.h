@@ -1,25 +1,9 @@
 #pragma once
 
-#include <backtape/autograd/entry.h>
-#include <backtape/autograd/kernels/pool.h>
+#include <backtape/autograd/detail/pool.h>
+#include <backtape/autograd/tensor.h>
 
 namespace backtape {
-
-class Saved;
-
-namespace detail {
-
-/// Takes the elements of saved tensors into its care; `checkpoint` uses it to drop and recompute them.
-class Keeper {
- public:
-  virtual ~Keeper() = default;
-  /// Returns a function that gives the elements back.
-  virtual std::function<Tensor()> keep(Saved elements) = 0;
-};
-
-extern constinit thread_local Keeper* keeper;
-
-}  // namespace detail
 
 /// A tensor kept for a backward rule: one of the op's inputs, or its result.
 class Saved {
@@ -43,16 +27,27 @@ class Saved {
   detail::Ref<detail::Storage> storage_;
   std::byte* data_ = nullptr;
   pool::Vector<int64_t> layout_;  // each axis's size and stride
-  std::shared_ptr<std::function<Tensor()>> kept_elsewhere_;
+  std::shared_ptr<std::function<Tensor()>> unpack_;  // in place of the storage, if a checkpoint keeps that
   detail::Edge history_;
+  detail::Ref<detail::Wrapper> wrapper_;
   std::uint64_t storage_id_ = 0;
   std::uint64_t detached_at_ = 0;
   std::uint32_t version_ = 0;
   DType dtype_ = kFloat32;
-  bool partial_ = false;
+  bool sharded_ = false;
 };
 
-/// Keeps a tensor for a backward rule. It costs nothing while recording is off.
-inline Saved save(const Tensor& tensor) { return is_grad_enabled() && tensor.defined() ? Saved(tensor) : Saved(); }
+/// Keeps a tensor for a backward rule. It costs nothing while no derivative can be asked for.
+inline Saved save(const Tensor& tensor) {
+  return (is_grad_enabled() || is_transforming()) && tensor.defined() ? Saved(tensor) : Saved();
+}
+
+/// Takes the elements of saved tensors into its care; `checkpoint` uses it to drop and recompute them.
+class detail::SavedTensorHooks {
+ public:
+  virtual ~SavedTensorHooks() = default;
+  /// Returns a function that gives the elements back.
+  virtual std::function<Tensor()> pack(Saved elements) = 0;
+};
 
 }  // namespace backtape

@@ -1,23 +1,43 @@
+#include <backtape/autograd/dispatch.h>
 #include <backtape/autograd/ops.h>
 #include <backtape/autograd/ops/raw.h>
 #include <backtape/autograd/shard.h>
 
-namespace backtape::detail {
+namespace backtape {
 namespace {
 
-Shard& current_shard() {
+using namespace detail;
+
+BatchShard& current_shard() {
   require(context.shard != nullptr, "the DataParallel under which it ran has ended");
   return *context.shard;
 }
 
+struct SumOverRanks {
+  static constexpr kinds::Linear kind{"sum_over_ranks"};
+
+  static Tensor run(const Tensor& x) {
+    Tensor total = current_shard().share > 0 ? row_major_copy(x) : zeros(x.shape(), x.dtype());
+    current_shard().sum(total);
+    return total;
+  }
+  static void transpose(ReverseStep& step) { step.give(0, gradient_over_ranks(step.grad())); }
+};
+
 }  // namespace
 
+BatchShard::~BatchShard() {
+  if (context.shard == this) context.shard = nullptr;
+}
+
+void BatchShard::mark(const Tensor& x) {
+  context.shard = this;
+  x.impl().sharded = true;
+}
+
 Tensor sum_over_ranks(const Tensor& x) {
-  Shard& shard = current_shard();
-  Tensor total = shard.share > 0 ? row_major_copy(x) : zeros(x.shape(), x.dtype());
-  shard.sum(total);
-  total = record_builtin("sum_over_ranks", std::move(total), wrt(x, gradient_over_ranks));
-  total.impl().partial = false;
+  Tensor total = dispatch(SumOverRanks{}, x);
+  total.impl().sharded = false;
   return total;
 }
 
@@ -27,4 +47,4 @@ Tensor gradient_over_ranks(const Tensor& grad) {
   return sum_over_ranks(grad * share) * (share > 0 ? 1 / share : 0);
 }
 
-}  // namespace backtape::detail
+}  // namespace backtape

@@ -1,74 +1,52 @@
 #pragma once
 
-// The data behind a Tensor. Nothing here is meant for users.
+// Making tensors, and reaching their memory. Nothing here is recorded or transformed.
 
-#include <backtape/autograd/context.h>
-#include <backtape/autograd/ref.h>
-#include <backtape/autograd/shape.h>
+#include <backtape/autograd/tensor.h>
 
 namespace backtape::detail {
 
-/// Outlives a storage, to tell its copies whether it is still there.
-struct Lifeline : Counted {
-  std::atomic<bool> has_ended{false};
+/// A tensor with unset elements.
+Tensor allocate(const Shape& shape, const Shape& strides, DType type);
+Tensor allocate(const Shape& shape, DType type);
+/// The same, in the layout of a gapless tensor.
+Tensor allocate_as(const Tensor& model, DType type);
 
-  static void destroy(Lifeline* lifeline);
-};
+/// A tensor on memory that the caller owns.
+Tensor borrow(void* data, const Shape& shape, const Shape& strides, DType type);
 
-/// A block of elements, shared by a tensor and its views.
-struct Storage : Counted {
-  std::atomic<std::uint32_t> version{0};  // counts the changes in place
-  std::uint64_t id = 0;                   // unlike the address, never reused
-  std::size_t block_bytes = 0;
-  bool borrowed = false;  // the elements are the caller's, not in this block
-  bool picked = false;    // a copy that indexing by a tensor made
-  std::atomic<Lifeline*> lifeline{nullptr};
-  Ref<Lifeline> original;  // set in a copy where PyTorch would have a view
+/// x's elements, or others of its storage that start `offset` from x's first, with no tie to x's history.
+Tensor alias(const Tensor& x);
+Tensor alias(const Tensor& x, const Shape& shape, const Shape& strides, int64_t offset = 0);
 
-  static void destroy(Storage* storage);
-};
+/// Makes an alias of x a view, so that changes in place reach the history of x's base.
+inline void tie_to_base(const Tensor& view, const Tensor& x) {
+  TensorImpl& source = x.impl();
+  view.impl().base = source.base ? source.base : Ref<TensorImpl>::share(&source);
+  view.impl().rewrites = source.rewrites;
+}
 
-/// One output of one tape entry.
-struct Edge {
-  Ref<Entry> entry;
-  std::uint32_t output = 0;
-};
+/// Notes that `copy` is a view of x in PyTorch, so that a change to it is refused for as long as it could be missed.
+void stand_in_for_view(const Tensor& copy, const Tensor& x);
 
-struct TensorImpl : Counted {
-  /// A single element.
-  TensorImpl(DType type, Ref<Storage> memory, std::byte* first);
-  TensorImpl(const Shape& sizes, const Shape& steps, DType type, Ref<Storage> memory, std::byte* first);
-  /// The same elements in the same layout, with no history.
-  TensorImpl(const TensorImpl& other);
-  TensorImpl& operator=(const TensorImpl&) = delete;
-  ~TensorImpl();
+/// Counts a change in place, so that backward refuses values that were saved before it.
+inline void mark_changed(const Tensor& x) { x.impl().storage->version.fetch_add(1, std::memory_order_relaxed); }
+/// The same for a user's change, which is refused if it would miss the tensor that it is meant for.
+void begin_change(const Tensor& x);
 
-  DType dtype;
-  bool contiguous = true;
-  bool requires_grad = false;
-  bool partial = false;  // computed from one process's part of a batch
-  /// How often this tensor's history was replaced by a change in place. A view holds the count of its
-  /// base that its own history agrees with.
-  std::uint32_t rewrites = 0;
-  /// The latest `detach` that the values came through, counted from 1, or 0.
-  std::uint64_t detached_at = 0;
-  int64_t numel = 1;
-  std::byte* data;
-  Ref<Storage> storage;
-  Edge edge;
-  Ref<TensorImpl> base;  // for a view, the tensor that is not one
-  Shape shape;
-  Shape strides;
+/// Whether no other handle, view or saved value can reach x's elements.
+bool is_sole_owner(const Tensor& x);
 
-  /// Works out `numel` and `contiguous`.
-  void measure() {
-    for (int64_t axis = shape.size() - 1; axis >= 0; --axis) {
-      contiguous &= shape[axis] == 1 || strides[axis] == numel;
-      numel *= shape[axis];
-    }
-    contiguous |= numel == 0;
-  }
-  static void destroy(TensorImpl* impl);
-};
+inline bool share_storage(const Tensor& a, const Tensor& b) {
+  return a.defined() && b.defined() && a.impl().storage.get() == b.impl().storage.get();
+}
+
+inline bool is_dense(const Tensor& x) { return x.is_contiguous() || is_dense(x.shape(), x.strides()); }
+
+/// The first element, whatever the layout.
+template <class T = std::byte>
+T* data(const Tensor& x) {
+  return reinterpret_cast<T*>(x.impl().data);
+}
 
 }  // namespace backtape::detail

@@ -1,6 +1,7 @@
 #include <backtape/autograd/entry.h>
-#include <backtape/autograd/kernels/pool.h>
-#include <backtape/autograd/tensor.h>
+#include <backtape/autograd/rule_audit.h>
+#include <backtape/autograd/storage.h>
+#include <backtape/autograd/wrapper.h>
 
 #include <new>
 
@@ -10,8 +11,6 @@ namespace {
 
 constexpr std::size_t kHeaderBytes = pool::kAlignment;
 static_assert(sizeof(Storage) <= kHeaderBytes);
-
-std::atomic<std::uint64_t> detaches = 0;
 
 std::uint64_t next_storage_id() {
   constexpr std::uint64_t kIdsPerClaim = std::uint64_t{1} << 32;
@@ -41,13 +40,13 @@ Tensor make_tensor(Args&&... arguments) {
 
 }  // namespace
 
-void Lifeline::destroy(Lifeline* lifeline) { pool::release(lifeline, sizeof(Lifeline)); }
+void destroy(Counted* object, std::type_identity<Lifeline> /*type*/) { pool::destroy(static_cast<Lifeline*>(object)); }
+void destroy(Counted* object, std::type_identity<TensorImpl> /*type*/) { pool::destroy(static_cast<TensorImpl*>(object)); }
 
-void Storage::destroy(Storage* storage) {
+void destroy(Counted* object, std::type_identity<Storage> /*type*/) {
+  auto* const storage = static_cast<Storage*>(object);
   if (const Ref own(storage->lifeline.load(std::memory_order_relaxed)); own) own->has_ended = true;
-  const std::size_t bytes = storage->block_bytes;
-  storage->~Storage();
-  pool::release(storage, bytes);
+  pool::destroy(storage, storage->block_bytes);
 }
 
 TensorImpl::TensorImpl(const Shape& sizes, const Shape& steps, DType type, Ref<Storage> memory, std::byte* first)
@@ -66,13 +65,6 @@ TensorImpl::TensorImpl(const TensorImpl& other)
       data(other.data),
       shape(other.shape),
       strides(other.strides) {}
-
-TensorImpl::~TensorImpl() = default;
-
-void TensorImpl::destroy(TensorImpl* impl) {
-  impl->~TensorImpl();
-  pool::release(impl, sizeof(TensorImpl));
-}
 
 Tensor allocate(const Shape& shape, const Shape& strides, DType type) {
   Ref<Storage> storage = make_storage(shape.numel() == 0 ? 0 : extent(shape, strides) * element_size(type));
@@ -101,6 +93,13 @@ Tensor borrow(void* data, const Shape& shape, const Shape& strides, DType type) 
   return make_tensor(shape, strides, type, std::move(storage), static_cast<std::byte*>(data));
 }
 
+Tensor alias(const Tensor& x) {
+  Tensor result = make_tensor(x.impl());
+  result.impl().storage = x.impl().storage;
+  result.impl().sharded = x.impl().sharded;
+  return result;
+}
+
 Tensor alias(const Tensor& x, const Shape& shape, const Shape& strides, int64_t offset) {
   const TensorImpl& impl = x.impl();
   std::byte* const first = impl.data + (impl.numel == 0 ? 0 : offset * element_size(impl.dtype));
@@ -116,17 +115,22 @@ void stand_in_for_view(const Tensor& copy, const Tensor& x) {
   copy.impl().storage->original = Ref<Lifeline>::share(lifeline.load());
 }
 
-void replace_data(const Tensor& leaf, const Tensor& values) {
-  require(leaf.is_leaf() && leaf.shape() == values.shape(), "only a leaf's elements can be replaced, in its shape");
-  leaf.mark_changed();
-  TensorImpl& impl = leaf.impl();
-  const TensorImpl& source = values.impl();
-  impl.dtype = source.dtype;
-  impl.contiguous = source.contiguous;
-  impl.data = source.data;
-  impl.storage = source.storage;
-  impl.strides = source.strides;
-  if (impl.edge.entry) impl.edge.entry->outputs()[0].dtype = source.dtype;
+void begin_change(const Tensor& x) {
+  const Ref<Lifeline>& original = x.impl().storage->original;
+  require(!original || original->has_ended,
+          "this {} tensor is a copy, where PyTorch would have a view, so the change would not reach the tensor that it "
+          "came from. Change that one, as in w.copy_(values.reshape(w.shape())), or clone() this one",
+          x.shape());
+  mark_changed(x);
+}
+
+bool is_sole_owner(const Tensor& x) {
+  const TensorImpl& impl = x.impl();
+  if (impl.references.load(std::memory_order_acquire) > 1 || impl.storage->borrowed) return false;
+  // A view of a tensor that is otherwise gone shares the storage with that base alone, and a wrapper with its value.
+  if (impl.base && !impl.base.unique()) return false;
+  if (impl.wrapper) return impl.wrapper.unique();
+  return impl.storage->references.load(std::memory_order_acquire) == (impl.base ? 2 : 1);
 }
 
 }  // namespace detail
@@ -144,39 +148,46 @@ void Scalar::store(DType type, void* element) const {
   });
 }
 
-Tensor Tensor::detach() const {
-  Tensor result = detail::make_tensor(impl());
-  result.impl_->storage = impl_->storage;
-  result.impl_->partial = impl_->partial;
-  result.impl_->detached_at = impl_->requires_grad ? ++detail::detaches : impl_->detached_at;
-  return result;
+void Tensor::set_data(const Tensor& values) const {
+  require(is_leaf() && shape() == values.shape() && (is_floating(values.dtype()) || !impl_->edge.entry),
+          "set_data: only a leaf's elements can be replaced, in its shape, and by floats if it has gradients");
+  require(!impl_->wrapper && !detail::is_wrapped(values), "set_data: a transform cannot follow it; use copy_");
+  detail::mark_changed(*this);
+  const detail::TensorImpl& source = values.impl();
+  impl_->dtype = source.dtype;
+  impl_->contiguous = source.contiguous;
+  impl_->data = source.data;
+  impl_->storage = source.storage;
+  impl_->strides = source.strides;
+  if (impl_->edge.entry) impl_->edge.entry->outputs()[0].dtype = source.dtype;
 }
 
-bool Tensor::is_sole_owner() const {
-  if (!impl_.unique() || impl_->storage->borrowed) return false;
-  // A view of a tensor that is otherwise gone shares the storage with that base alone.
-  const std::uint32_t holders = impl_->storage->references.load(std::memory_order_acquire);
-  return impl_->base ? holders == 2 && impl_->base.unique() : holders == 1;
+Tensor Tensor::view(DType type) const {
+  const int64_t size = element_size(type);
+  require(dim() == 1 && is_contiguous() && nbytes() % size == 0 && reinterpret_cast<std::uintptr_t>(data_ptr()) % size == 0,
+          "view: the bytes of this {} {} tensor are not aligned elements of {}", dtype(), shape(), type);
+  return detail::make_tensor(Shape(nbytes() / size), Shape(1), type, impl_->storage, impl_->data);
 }
 
-void Tensor::begin_change() const {
-  const detail::Ref<detail::Lifeline>& original = impl().storage->original;
-  require(!original || original->has_ended,
-          "this {} tensor is a copy, where PyTorch would have a view, so the change would not reach the tensor that it "
-          "came from. Change that one, as in w.copy_(values.reshape(w.shape())), or clone() this one",
-          shape());
-  mark_changed();
+void Tensor::note_read() const {
+  detail::require_readable(*this);
+  if (detail::context.audit != nullptr) detail::context.audit->note_read(*this);
+}
+
+void* Tensor::data_to_change() const {
+  note_read();
+  detail::begin_change(*this);
+  return impl_->data;
 }
 
 void Tensor::fail_undefined() {
   fail("the tensor is undefined (was it never assigned, or is it a grad() that no backward pass has filled?)");
 }
 
-void* Tensor::contiguous_data(DType type) const {
+const void* Tensor::contiguous_data(DType type) const {
   require(dtype() == type, "span: the tensor holds {}, not {}", dtype(), type);
   require(is_contiguous(), "span: the tensor is not contiguous; call contiguous() first, or use to_vector");
-  note_read();
-  return impl_->data;
+  return data_ptr();
 }
 
 }  // namespace backtape

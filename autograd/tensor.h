@@ -1,12 +1,14 @@
 #pragma once
 
-#include <backtape/autograd/storage.h>
+#include <backtape/autograd/context.h>
+#include <backtape/autograd/detail/tensor_impl.h>
 
 #include <functional>
 #include <initializer_list>
 #include <iosfwd>
 #include <memory>
 #include <span>
+#include <typeinfo>
 #include <vector>
 
 namespace backtape {
@@ -16,9 +18,7 @@ class Operand;
 class Registered;
 class Tensor;
 
-namespace detail {
-void audit_read(const Tensor& x);
-}
+using Tensors = std::vector<Tensor>;
 
 /// A number of any built-in type, which remembers whether it is a truth value, an integer or real.
 class Scalar {
@@ -44,14 +44,17 @@ class Scalar {
 /// Sees a gradient during backward, and returns its replacement or an undefined Tensor to keep it.
 using Hook = std::function<Tensor(const Tensor& gradient)>;
 
-/// Takes a hook off its tensor again.
+/// Takes a hook off its tensor or module again.
 class HookHandle {
  public:
-  explicit HookHandle(const std::shared_ptr<Hook>& hook) : hook_(hook) {}
+  template <class Function>
+  explicit HookHandle(const std::shared_ptr<Function>& hook)
+      : hook_(hook), clear_([](void* function) { *static_cast<Function*>(function) = nullptr; }) {}
   void remove() const;
 
  private:
-  std::weak_ptr<Hook> hook_;
+  std::weak_ptr<void> hook_;
+  void (*clear_)(void* function);
 };
 
 /// How `Tensor::backward` runs.
@@ -93,13 +96,14 @@ class Tensor {
   /// Whether the elements lie in row-major order without gaps.
   bool is_contiguous() const { return impl().contiguous; }
 
+  /// The same for all copies of this handle, and for no other tensor while it lives.
+  const void* id() const { return &impl(); }
+
   /// The only element.
   template <Number T = double>
   T item() const {
     require(numel() == 1, "item: the tensor has the shape {}, not one element", shape());
-    note_read();
-    return with_type(dtype(),
-                     [this]<class Stored>() { return static_cast<T>(*reinterpret_cast<Stored*>(impl_->data)); });
+    return with_type(dtype(), [this]<class Stored>() { return static_cast<T>(*data_ptr<Stored>()); });
   }
   /// The elements of a contiguous tensor of type T, without a copy. They live as long as the tensor,
   /// which must therefore have a name.
@@ -114,8 +118,19 @@ class Tensor {
   void mutable_span() const&& = delete;
   template <Element T>
   std::span<T> mutable_span() const& {
-    begin_change();
-    return {static_cast<T*>(contiguous_data(dtype_of<T>)), static_cast<std::size_t>(numel())};
+    return {mutable_data_ptr<T>(), span<T>().size()};
+  }
+  /// The first element, in any layout, as a T that nothing checks. The second counts as a change in place.
+  template <class T = std::byte>
+  const T* data_ptr() const {
+    if (detail::context.audit != nullptr || impl().wrapper) [[unlikely]] {
+      note_read();
+    }
+    return reinterpret_cast<const T*>(impl_->data);
+  }
+  template <class T = std::byte>
+  T* mutable_data_ptr() const {
+    return static_cast<T*>(data_to_change());
   }
   /// A copy of the elements in row-major order, converted to T.
   template <Element T>
@@ -139,8 +154,15 @@ class Tensor {
   void retain_grad() const;
   /// Calls `hook` on this tensor's gradient in each backward pass.
   HookHandle register_hook(Hook hook) const;
-  /// The same elements, without history.
+  /// The same elements, without history or tangent.
   Tensor detach() const;
+  /// Puts the elements of `values`, in any type, under every handle to this leaf.
+  void set_data(const Tensor& values) const;
+  /// A T that lives as long as this leaf, and is made on first use. Null if it has never required a gradient.
+  template <class T>
+  T* attachment() const {
+    return static_cast<T*>(attachment(typeid(T), []() -> std::shared_ptr<void> { return std::make_shared<T>(); }));
+  }
   /// Adds this one-element tensor's gradient to the `grad` of each leaf that it depends on.
   void backward(BackwardOptions options = {}, Location where = Location::current()) const;
   /// The same for any shape, given the gradient that arrives from above.
@@ -158,6 +180,8 @@ class Tensor {
   Tensor contiguous(Location where = Location::current()) const;
   Tensor clone(Location where = Location::current()) const;
   Tensor to(DType type, Location where = Location::current()) const;
+  /// The bytes of a contiguous vector, as one of another type, without a copy or a history.
+  Tensor view(DType type) const;
 
   /// `x[1]`, `x[Slice(0, 8, 2)]`, `x[mask]`, `x[{Ellipsis, 0}]`: see ops/indexing.h.
   Tensor operator[](const Index& index) const&;
@@ -184,23 +208,14 @@ class Tensor {
     }
     return *impl_.get();
   }
-  /// Whether no other handle, view or saved value can reach these elements.
-  bool is_sole_owner() const;
-  /// Counts a change in place, so that backward refuses values that were saved before it.
-  void mark_changed() const { impl().storage->version.fetch_add(1, std::memory_order_relaxed); }
-  /// The same for a user's change, which is refused if it would miss the tensor that it is meant for.
-  void begin_change() const;
-  /// Notes that values leave the tape as plain numbers.
-  void note_read() const {
-    if (detail::context.audit != nullptr) [[unlikely]] {
-      detail::audit_read(*this);
-    }
-  }
 
  private:
   friend class Input;
   [[noreturn]] static void fail_undefined();
-  void* contiguous_data(DType type) const;
+  void note_read() const;
+  const void* contiguous_data(DType type) const;
+  void* data_to_change() const;
+  void* attachment(const std::type_info& type, std::shared_ptr<void> (*make)()) const;
 
   detail::Ref<detail::TensorImpl> impl_;
 };
@@ -245,35 +260,6 @@ class Operand {
 std::string to_string(const Tensor& tensor);
 std::ostream& operator<<(std::ostream& stream, const Tensor& tensor);
 
-namespace detail {
-
-/// A tensor with unset elements.
-Tensor allocate(const Shape& shape, const Shape& strides, DType type);
-Tensor allocate(const Shape& shape, DType type);
-/// The same, in the layout of a gapless tensor.
-Tensor allocate_as(const Tensor& model, DType type);
-
-/// A tensor on memory that the caller owns.
-Tensor borrow(void* data, const Shape& shape, const Shape& strides, DType type);
-
-/// Other elements of x's storage, starting `offset` elements from x's first, with no tie to x's history.
-Tensor alias(const Tensor& x, const Shape& shape, const Shape& strides, int64_t offset = 0);
-
-/// Notes that `copy` is a view of x in PyTorch, so that a change to it is refused for as long as it could be missed.
-void stand_in_for_view(const Tensor& copy, const Tensor& x);
-
-/// Puts other elements under a leaf, for every handle to it.
-void replace_data(const Tensor& leaf, const Tensor& values);
-
-inline bool is_dense(const Tensor& x) { return x.is_contiguous() || is_dense(x.shape(), x.strides()); }
-
-/// The first element, whatever the layout.
-template <class T = std::byte>
-T* data(const Tensor& x) {
-  return reinterpret_cast<T*>(x.impl().data);
-}
-
-}  // namespace detail
 }  // namespace backtape
 
 template <>

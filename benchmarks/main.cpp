@@ -1,4 +1,4 @@
-#include <backtape/data/folders.h>
+#include <backtape/data/formats/folders.h>
 
 #include <CLI/CLI.hpp>
 

@@ -20,7 +20,7 @@ double best_rate(const std::function<double(int64_t)>& work) {
   for (int round = 0; round < 5; ++round) {
     std::atomic<double> amount = 0;
     const auto start = std::chrono::steady_clock::now();
-    bt::kernels::parallel_for(bt::get_num_threads(), INT32_MAX, [&](int64_t begin, int64_t end) {
+    bt::parallel_for(bt::get_num_threads(), INT32_MAX, [&](int64_t begin, int64_t end) {
       for (int64_t thread = begin; thread < end; ++thread) amount += work(thread);
     });
     best = std::max(

@@ -1,11 +1,3 @@
-backtape_find(nlohmann_json 3.10)
-find_package(PkgConfig REQUIRED)
-pkg_check_modules(BACKTAPE_FORMATS REQUIRED IMPORTED_TARGET GLOBAL ${BACKTAPE_FORMAT_MODULES})
-find_path(BACKTAPE_CSV_DIR csv.h REQUIRED)
-find_path(BACKTAPE_FAST_FLOAT_DIR fast_float/fast_float.h REQUIRED)
-
 backtape_glob(sources *.cpp)
-backtape_library(data ${sources})
-target_link_libraries(backtape_data PUBLIC backtape::autograd
-  PRIVATE PkgConfig::BACKTAPE_FORMATS csv $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
-target_include_directories(backtape_data SYSTEM PRIVATE ${BACKTAPE_CSV_DIR} ${BACKTAPE_FAST_FLOAT_DIR})
+backtape_library(datasets ${sources})
+target_link_libraries(backtape_datasets PUBLIC backtape::autograd PRIVATE $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)

@@ -1,5 +1,3 @@
-#include <backtape/autograd/kernels/parallel.h>
-#include <backtape/autograd/kernels/table.h>
 #include <backtape/autograd/ops.h>
 #include <backtape/data/dataset.h>
 
@@ -7,32 +5,6 @@
 #include <cmath>
 
 namespace backtape::data {
-namespace {
-
-/// Picks, converts and scales rows in one pass.
-Tensor scaled_rows(const Tensor& x, const Tensor& rows, DType type, double scale) {
-  const Tensor picks = detail::checked_indices(rows, x.size(0), "row");
-  Tensor result = detail::allocate(x.shape().with(0, picks.numel()), type);
-  const int64_t width = x.numel() / x.size(0);
-  const int64_t row_bytes = width * element_size(x.dtype());
-  const kernels::MapKernel convert = kernels::of(x.dtype()).scale_to[type];
-  const auto row = [&](int64_t i) { return detail::data(x) + detail::data<int64_t>(picks)[i] * row_bytes; };
-  kernels::parallel_for(picks.numel(), picks.numel() * (100 + width / 4), [&](int64_t begin, int64_t end) {
-    // Shuffled rows come from main memory, so each is asked for well before its turn.
-    constexpr int64_t kRowsAhead = 4;
-    for (int64_t i = begin - kRowsAhead; i < end; ++i) {
-      for (int64_t at = 0; i + kRowsAhead < end && at < std::min<int64_t>(row_bytes + 63, 1024); at += 64) {
-        __builtin_prefetch(row(i + kRowsAhead) + std::min(at, row_bytes));
-      }
-      if (i < begin) continue;
-      const void* const from = row(i);
-      convert(width, detail::data(result) + i * width * element_size(type), &from, scale);
-    }
-  });
-  return result;
-}
-
-}  // namespace
 
 Dataset::Dataset(int64_t size, Fetch fetch) : size_(size), fetch_(std::move(fetch)) {
   require(size > 0, "Dataset: there are no examples");
@@ -54,7 +26,7 @@ Dataset::Dataset(const Tensor& x, const Tensor& y, Options options) : Dataset(x.
 }
 
 Dataset Dataset::subset(const Tensor& rows) const {
-  return {rows.numel(), [fetch = fetch_, chosen = detail::checked_indices(rows, size_, "row")](const Tensor& picks) {
+  return {rows.numel(), [fetch = fetch_, chosen = checked_indices(rows, size_, "row")](const Tensor& picks) {
             return fetch(index_select(chosen, 0, picks));
           }};
 }

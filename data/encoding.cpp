@@ -1,3 +1,4 @@
+#include <backtape/autograd/ops.h>
 #include <backtape/data/encoding.h>
 
 #include <algorithm>
@@ -28,13 +29,11 @@ struct Source {
   template <class Bits, class Convert>
   Tensor read(const Convert& convert, bool changes_bits = true) const {
     using T = decltype(convert(Bits()));
-    const std::byte* const from = detail::data(bytes) + offset;
+    const std::byte* const from = bytes.data_ptr() + offset;
     const bool in_place = sizeof(T) == sizeof(Bits) && reinterpret_cast<std::uintptr_t>(from) % sizeof(T) == 0;
-    Tensor result = in_place ? detail::alias(bytes, shape, detail::contiguous_strides(shape), offset)
-                             : detail::allocate(shape, dtype_of<T>);
-    result.impl().dtype = dtype_of<T>;
+    Tensor result = in_place ? slice(bytes, 0, offset).view(dtype_of<T>).reshape(shape).detach() : empty(shape, dtype_of<T>);
     if (in_place && !changes_bits && !big_endian) return result;
-    T* const to = detail::data<T>(result);
+    T* const to = result.mutable_data_ptr<T>();
     for (int64_t i = 0, count = result.numel(); i < count; ++i) {
       Bits bits = 0;
       std::memcpy(&bits, from + i * sizeof bits, sizeof bits);

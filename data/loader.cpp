@@ -16,7 +16,7 @@ DataLoader::DataLoader(Dataset dataset, LoaderOptions options)
 }
 
 int64_t DataLoader::size() const {
-  return options_.drop_last ? dataset_.size() / options_.batch : detail::ceil_div(dataset_.size(), options_.batch);
+  return options_.drop_last ? dataset_.size() / options_.batch : (dataset_.size() - 1) / options_.batch + 1;
 }
 
 void DataLoader::seek(const Position& position) {
@@ -31,15 +31,15 @@ void DataLoader::leave_broken_epoch() {
 }
 
 Slice DataLoader::own_part(int64_t examples) const {
-  if (team_ == nullptr) return Slice();
+  if (group_ == nullptr) return Slice();
   // A rank that is left without examples runs the first rank's, at no weight.
-  const int64_t busy = std::clamp<int64_t>(examples / 2, 1, team_->size());
-  const int64_t rank = team_->rank() < busy ? team_->rank() : 0;
-  team_->first = examples * rank / busy;
-  team_->count = examples * (rank + 1) / busy - team_->first;
-  team_->whole = examples;
-  team_->share = team_->rank() < busy ? static_cast<double>(team_->count) / static_cast<double>(examples) : 0;
-  return Slice(team_->first, team_->first + team_->count);
+  const int64_t busy = std::clamp<int64_t>(examples / 2, 1, group_->size());
+  const int64_t rank = group_->rank() < busy ? group_->rank() : 0;
+  group_->first = examples * rank / busy;
+  group_->count = examples * (rank + 1) / busy - group_->first;
+  group_->whole = examples;
+  group_->share = group_->rank() < busy ? static_cast<double>(group_->count) / static_cast<double>(examples) : 0;
+  return Slice(group_->first, group_->first + group_->count);
 }
 
 Batch DataLoader::next() {
@@ -51,15 +51,14 @@ Batch DataLoader::next() {
   const int64_t first = position_.batch * options_.batch;
   const Tensor rows = slice(order_, 0, first, first + options_.batch);
   const Slice part = own_part(rows.numel());
-  Batch batch = dataset_.get(team_ == nullptr ? rows : rows[part]);
+  Batch batch = dataset_.get(group_ == nullptr ? rows : rows[part]);
   Generator of_batch(of_epoch.peek(1 + position_.batch));
-  if (team_ != nullptr) {
+  if (group_ != nullptr) {
     // Each rank draws other numbers, as for noise, and a resumed run draws the same ones again.
-    default_generator() = Generator(~of_batch.peek(team_->rank()));
+    default_generator() = Generator(~of_batch.peek(group_->rank()));
     if (options_.augment) batch.x = options_.augment(dataset_.get(rows).x, of_batch)[part];
-    detail::context.shard = team_;
     for (Tensor* values : {&batch.x, &batch.y}) {
-      if (values->defined()) (*values = values->reshape(values->shape())).impl().partial = true;
+      if (values->defined()) group_->mark(*values = values->reshape(values->shape()));
     }
   } else if (options_.augment) {
     batch.x = options_.augment(batch.x, of_batch);

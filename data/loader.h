@@ -12,14 +12,14 @@ namespace backtape::data {
 using Augmentation = std::function<Tensor(const Tensor& x, Generator& generator)>;
 
 /// Processes that train one model together; distributed::DataParallel is one.
-class Team : public detail::Shard {
+class ProcessGroup : public BatchShard {
  public:
   virtual int rank() const = 0;
   virtual int size() const = 0;
   virtual void share_buffers() = 0;
 
  protected:
-  ~Team() = default;
+  ~ProcessGroup() = default;
 };
 
 /// The size and order of the batches.
@@ -56,10 +56,10 @@ class DataLoader {
   Batch next();
 
   /// From now on, or until null is given, hands out only this rank's part of each batch.
-  void join(Team* team) { team_ = team; }
-  Team* team() const { return team_; }
+  void join(ProcessGroup* group) { group_ = group; }
+  ProcessGroup* group() const { return group_; }
   /// The weight of that part in the last batch.
-  double share() const { return team_ != nullptr ? team_->share : 1; }
+  double share() const { return group_ != nullptr ? group_->share : 1; }
 
   struct Iterator {
     DataLoader* loader;
@@ -77,7 +77,7 @@ class DataLoader {
  private:
   Slice own_part(int64_t examples) const;
 
-  Team* team_ = nullptr;
+  ProcessGroup* group_ = nullptr;
   Dataset dataset_;
   LoaderOptions options_;
   Position position_;

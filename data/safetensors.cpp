@@ -1,4 +1,3 @@
-#include <backtape/autograd/ops/raw.h>
 #include <backtape/data/encoding.h>
 #include <backtape/data/files.h>
 #include <backtape/data/safetensors.h>
@@ -72,8 +71,8 @@ Tensor read_tensor(std::string_view body, const Stored& stored) {
   const auto name = stored.description->at("dtype").get<std::string>();
   const Type* type = std::ranges::find(kTypes, name, &Type::name);
   require(type != std::end(kTypes), "the type {} is not supported", name);
-  const Tensor own = detail::allocate({stored.end - stored.begin}, kUInt8);
-  std::memcpy(detail::data(own), body.data() + stored.begin, own.numel());
+  const Tensor own = empty({stored.end - stored.begin}, kUInt8);
+  std::memcpy(own.mutable_data_ptr(), body.data() + stored.begin, own.numel());
   return decode(own, 0, type->encoding, whole_numbers(stored.description->at("shape")));
 }
 
@@ -112,7 +111,7 @@ void require_header_within_limits(std::string_view header) {
 TensorFile parse_safetensors(const Tensor& bytes) {
   const std::string_view file = bytes_of(bytes);
   require(file.size() > 8 && file[8] == '{', "it is not a safetensors file{}",
-          file.starts_with("PK") ? "; save PyTorch weights with safetensors.torch.save_file, not torch.save" : "");
+          file.starts_with("PK") ? "; save PyTorch weights with safetensors.torch.save_file, not torch.save" : is_gzip(file) ? "; unpack it first" : "");
   std::uint64_t length = 0;
   std::memcpy(&length, file.data(), sizeof length);
   require(length <= kMaxHeaderBytes, "its header claims {} bytes, and the limit is {}", length, kMaxHeaderBytes);
@@ -126,12 +125,12 @@ TensorFile parse_safetensors(const Tensor& bytes) {
 }
 
 TensorFile read_safetensors(const Path& path) {
-  const Tensor bytes = read_bytes(path);
+  const Tensor bytes = read_file(path);
   return naming(path, [&] { return parse_safetensors(bytes); });
 }
 
 TensorFile read_safetensors_shards(const Path& index) {
-  const Tensor bytes = read_bytes(index);
+  const Tensor bytes = read_file(index);
   return naming(index, [&] {
     Metadata homes;
     try {
@@ -163,7 +162,7 @@ void write_safetensors(const Path& path, const TensorFile& file) {
   int64_t offset = 0;
   for (auto& [name, tensor] : tensors) {
     require(name != kMetadata, "{}: a tensor cannot be named {}", path.c_str(), name);
-    tensor = detail::row_major(tensor);
+    tensor = tensor.detach().contiguous();
     header[name] = {{"dtype", std::ranges::find(kTypes, encoding_of(tensor.dtype()), &Type::encoding)->name},
                     {"shape", std::vector(tensor.shape().begin(), tensor.shape().end())},
                     {"data_offsets", {offset, offset + tensor.nbytes()}}};

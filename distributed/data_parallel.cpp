@@ -1,7 +1,7 @@
 #include <backtape/autograd/ops.h>
 #include <backtape/autograd/ops/raw.h>
 #include <backtape/distributed/data_parallel.h>
-#include <backtape/nn/layers/normalization.h>
+#include <backtape/nn/modules/normalization.h>
 
 #include <algorithm>
 #include <set>
@@ -32,7 +32,7 @@ DataParallel::DataParallel(World& world, nn::Module& model, data::DataLoader& lo
   generator.set_state(static_cast<std::uint64_t>(agreed[2].item<int64_t>()));
   // These see a part of a batch even if it did not come from the loader, as a generator's noise does not.
   for (const auto& [name, module] : model.named_modules()) {
-    if (const auto* norm = dynamic_cast<const nn::BatchNorm*>(module)) norm->running_mean.impl().partial = true;
+    if (const auto* norm = dynamic_cast<const nn::BatchNorm*>(module)) norm->running_mean.impl().sharded = true;
   }
 
   // Backward reaches the last layers first.
@@ -56,14 +56,13 @@ DataParallel::DataParallel(World& world, nn::Module& model, data::DataLoader& lo
 
 DataParallel::~DataParallel() {
   for (const HookHandle& hook : hooks_) hook.remove();
-  if (loader_.team() == this) loader_.join(nullptr);
-  if (detail::context.shard == this) detail::context.shard = nullptr;
+  if (loader_.group() == this) loader_.join(nullptr);
 }
 
 Tensor DataParallel::batch_sum(const Input& x) const {
   const OpScope scope("batch_sum", x.where);
   const Tensor own = backtape::sum(x).to(is_floating(x.dtype()) ? x.dtype() : kFloat64);
-  return world_.size() == 1 ? own : detail::sum_over_ranks(own);
+  return world_.size() == 1 ? own : sum_over_ranks(own);
 }
 
 void DataParallel::meet(int64_t call, const Tensor& values) {

@@ -14,7 +14,7 @@ struct DataParallelOptions {
 /// For as long as it lives, all ranks train one model. It gives each the state and loader seed of rank 0,
 /// makes the loader hand out this rank's share of each batch, and makes `backward()` give the
 /// gradients of the whole batch. Losses, batch norm and dropout are those of the whole batch too.
-class DataParallel final : data::Team {
+class DataParallel final : data::ProcessGroup {
  public:
   DataParallel(World& world, nn::Module& model, data::DataLoader& loader, DataParallelOptions options = {});
   DataParallel(const DataParallel&) = delete;

@@ -1,5 +1,6 @@
-#include <backtape/autograd/kernels/parallel.h>
-#include <backtape/autograd/kernels/platform.h>
+#include <backtape/autograd/cpu/platform.h>
+#include <backtape/autograd/cpu/thread_pool.h>
+#include <backtape/autograd/ops/factories.h>
 #include <backtape/distributed/world.h>
 
 #include <mpi.h>
@@ -58,10 +59,10 @@ int share_cores(MPI_Comm world) {
 
 void require_whole_job(int size) {
   require(
-      platform::launched_processes() <= size,
+      launched_processes() <= size,
       "the launcher started {} processes, but this MPI sees {}, so each would train alone. Use the mpirun of the MPI "
       "that backtape was built with, or srun --mpi=pmix",
-      platform::launched_processes(), size);
+      launched_processes(), size);
 }
 
 }  // namespace
@@ -130,10 +131,9 @@ void World::start_sum(const Tensor& values, const Tensor& totals) {
     if (totals.defined()) totals.detach().copy_(values.detach());
     return;
   }
-  target.mark_changed();
   mpi_->buffers.push_back(target);
-  const void* const source = detail::data(target) == detail::data(values) ? MPI_IN_PLACE : detail::data(values);
-  check(MPI_Iallreduce(source, detail::data(target), count_of(values.numel()),
+  const void* const source = target.data_ptr() == values.data_ptr() ? MPI_IN_PLACE : values.data_ptr();
+  check(MPI_Iallreduce(source, target.mutable_data_ptr(), count_of(values.numel()),
                        values.dtype() == kFloat32 ? MPI_FLOAT : MPI_DOUBLE, MPI_SUM, mpi_->ranks,
                        mpi_->next_request(values)));
 }
@@ -162,8 +162,8 @@ void World::sum(const Tensor& values) {
 
 void World::broadcast(const Tensor& values) {
   if (!mpi_) return;
-  const Tensor plain = values.detach().contiguous();
-  check(MPI_Ibcast(detail::data(plain), count_of(plain.nbytes()), MPI_BYTE, 0, mpi_->ranks, mpi_->next_request(plain)));
+  const Tensor plain = empty(values.shape(), values.dtype()).copy_(values.detach());
+  check(MPI_Ibcast(plain.mutable_data_ptr(), count_of(plain.nbytes()), MPI_BYTE, 0, mpi_->ranks, mpi_->next_request(plain)));
   finish();
   values.detach().copy_(plain);
 }

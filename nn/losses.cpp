@@ -1,5 +1,4 @@
 #include <backtape/autograd/ops.h>
-#include <backtape/autograd/ops/raw.h>
 #include <backtape/autograd/shard.h>
 #include <backtape/nn/losses.h>
 
@@ -9,24 +8,31 @@
 namespace backtape::nn {
 namespace {
 
+void require_floats(const Tensor& x) {
+  require(is_floating(x.dtype()), "needs a float tensor, and got {} {}; convert it with to()", x.dtype(), x.shape());
+}
+
 /// A mean divides by the total of the `weights`, if they are given. Both are over the whole batch, also if
 /// several processes divide it.
 Tensor reduced(const Tensor& losses, Reduction reduction, const Tensor& weights = {}) {
   if (reduction == Reduction::None) return losses;
-  const bool is_divided = detail::is_partial(losses) && losses.requires_grad();
+  const bool is_divided = is_sharded(losses) && losses.requires_grad();
   if (!is_divided && (reduction == Reduction::Sum || !weights.defined())) {
     return reduction == Reduction::Sum ? sum(losses) : mean(losses);
   }
   Tensor totals = stack({sum(losses), weights.defined() ? sum(weights) : full({}, losses.numel(), losses.dtype())});
-  if (is_divided) totals = detail::sum_over_ranks(totals);
+  if (is_divided) totals = sum_over_ranks(totals);
   if (reduction == Reduction::Sum) return totals[0];
   // The mean of nothing is NaN, as in PyTorch, but has no slope.
-  return totals[1].item() != 0 ? totals[0] / totals[1] : totals[0] * 0 + NAN;
+  const Tensor is_empty = totals[1] == 0;
+  return where(is_empty, NAN, totals[0] / where(is_empty, 1, totals[1]));
 }
+
+bool is_known_finite(const Tensor& x) { return !is_transforming() && all_finite(x); }
 
 /// The target in the prediction's type, once their shapes are known to agree.
 Tensor matching(const Tensor& prediction, const Tensor& target) {
-  detail::require_floating(prediction);
+  require_floats(prediction);
   require(prediction.shape() == target.shape(), "the prediction has the shape {}, and the target {}",
           prediction.shape(), target.shape());
   return target.to(prediction.dtype());
@@ -35,15 +41,16 @@ Tensor matching(const Tensor& prediction, const Tensor& target) {
 /// log p, fit to be multiplied by weights: a weight of 0 counts for nothing even if log p is −∞.
 Tensor weighable(const Tensor& log_p, const Tensor& weights) {
   const Tensor is_zero = weights == 0;
-  return any(is_zero).item<bool>() ? where(is_zero && log_p == -INFINITY, 0, log_p) : log_p;
+  return is_transforming() || any(is_zero).item<bool>() ? where(is_zero && log_p == -INFINITY, 0, log_p) : log_p;
 }
 
-Tensor weighted_surprise(const Tensor& log_p, const Tensor& weights) { return -weights * weighable(log_p, weights); }
+/// −weights · log p.
+Tensor weighted_nll(const Tensor& log_p, const Tensor& weights) { return -weights * weighable(log_p, weights); }
 
 /// Which labels count; undefined if all do.
 Tensor counted_in(const Tensor& labels, int64_t ignore_index) {
   const Tensor in_order = labels.contiguous();
-  return std::ranges::count(in_order.span<int64_t>(), ignore_index) > 0 ? labels != ignore_index : Tensor();
+  return is_transforming() || std::ranges::count(in_order.span<int64_t>(), ignore_index) > 0 ? labels != ignore_index : Tensor();
 }
 
 Tensor class_weights(const Tensor& rows, const ClassLossOptions& options) {
@@ -57,19 +64,19 @@ Tensor with_labels(const Tensor& scores, const Tensor& labels, bool are_logits, 
   last_label_count() = {options.ignore_index};
   const bool is_plain = are_logits && !options.weight.defined() && options.label_smoothing == 0;
   const Tensor counted = counted_in(labels, options.ignore_index);
-  if (is_plain && !counted.defined()) return reduced(softmax_surprise(scores, labels), options.reduction);
+  if (is_plain && !counted.defined()) return reduced(softmax_cross_entropy(scores, labels), options.reduction);
 
   const auto if_counted = [&](const Tensor& x) { return counted.defined() ? where(counted, x, 0) : x; };
   // A gradient of 0 does not cancel NaN, so an ignored row must not hold any.
-  const Tensor rows = !counted.defined() || all_finite(scores) ? scores : where(counted.unsqueeze(1), scores, 0);
+  const Tensor rows = !counted.defined() || is_known_finite(scores) ? scores : where(counted.unsqueeze(1), scores, 0);
   const Tensor weight = class_weights(rows, options);
-  const Tensor safe = detail::checked_indices(if_counted(labels), rows.size(1), "label");
+  const Tensor safe = checked_indices(if_counted(labels), rows.size(1), "label");
   const Tensor shares = if_counted(index_select(weight, 0, safe));
-  if (const detail::Unrecorded unrecorded; shares.numel() > 0) last_label_count().mean_weight = mean(shares).item();
-  if (is_plain) return reduced(if_counted(softmax_surprise(rows, safe)), options.reduction, shares);
+  if (shares.numel() > 0) last_label_count().weights = shares.detach();
+  if (is_plain) return reduced(if_counted(softmax_cross_entropy(rows, safe)), options.reduction, shares);
 
   const Tensor log_p = are_logits ? log_softmax(rows, 1) : rows;
-  Tensor losses = weighted_surprise(gather(log_p, 1, safe.unsqueeze(1)).squeeze(1), shares);
+  Tensor losses = weighted_nll(gather(log_p, 1, safe.unsqueeze(1)).squeeze(1), shares);
   if (const double smoothing = options.label_smoothing; smoothing > 0) {
     const Tensor spread = if_counted(-matmul(weighable(log_p, weight), weight));
     losses = (1 - smoothing) * losses + smoothing / static_cast<double>(rows.size(1)) * spread;
@@ -83,11 +90,11 @@ Tensor of_rows(const Tensor& rows, const Tensor& target, bool are_logits, const 
   const double smoothing = options.label_smoothing;
   const Tensor wanted = (1 - smoothing) * target.to(rows.dtype()) + smoothing / static_cast<double>(rows.size(1));
   const Tensor log_p = are_logits ? log_softmax(rows, 1) : rows;
-  return reduced(sum(weighted_surprise(log_p, wanted * class_weights(rows, options)), 1), options.reduction);
+  return reduced(sum(weighted_nll(log_p, wanted * class_weights(rows, options)), 1), options.reduction);
 }
 
 Tensor class_loss(const Tensor& x, const Tensor& target, bool are_logits, const ClassLossOptions& options) {
-  detail::require_floating(x);
+  require_floats(x);
   require(options.label_smoothing >= 0 && options.label_smoothing <= 1, "label smoothing must lie in [0, 1], and is {}",
           options.label_smoothing);
   require(x.dim() > 0, "scores of shape [] have no axis of classes");
@@ -99,7 +106,9 @@ Tensor class_loss(const Tensor& x, const Tensor& target, bool are_logits, const 
           x.shape(), target.dtype(), target.shape());
   if (x.dim() == 2) return of_rows(x, soft ? target : target.to(kInt64), are_logits, options);
   const auto as_rows = [&](const Tensor& scores) {
-    return scores.permute(detail::order_with_last(x.dim(), axis)).reshape({examples.numel(), x.size(axis)});
+    Shape classes_last = Shape::filled(x.dim(), axis);
+    for (int64_t i = 0; i < x.dim() - 1; ++i) classes_last[i] = i < axis ? i : i + 1;
+    return scores.permute(classes_last).reshape({examples.numel(), x.size(axis)});
   };
   const Tensor losses = of_rows(as_rows(x), soft ? as_rows(target) : target.to(kInt64).flatten(), are_logits, options);
   return options.reduction == Reduction::None ? losses.reshape(examples) : losses;
@@ -126,8 +135,8 @@ Tensor binary_cross_entropy_with_logits(const Input& logits, const Tensor& targe
   const OpScope scope("binary_cross_entropy_with_logits", logits.where);
   const Tensor y = matching(logits, target);
   const Tensor positive = options.pos_weight.defined() ? y * options.pos_weight.to(y.dtype()).expand(y.shape()) : y;
-  const auto times = [are_finite = all_finite(logits)](const Tensor& weights, const Tensor& losses) {
-    return are_finite ? weights * losses : weighted_surprise(-losses, weights);
+  const auto times = [are_finite = is_known_finite(logits)](const Tensor& weights, const Tensor& losses) {
+    return are_finite ? weights * losses : weighted_nll(-losses, weights);
   };
   const Tensor losses = times(positive, softplus(-logits)) + times(1 - y, softplus(logits));
   return reduced(options.weight.defined() ? times(options.weight.to(y.dtype()).expand(y.shape()), losses) : losses,
@@ -154,7 +163,7 @@ Tensor multi_margin_loss(const Input& scores, const Tensor& labels, const Margin
   const OpScope scope("multi_margin_loss", scores.where);
   require(scores.dim() == 2 && labels.shape() == Shape{scores.size(0)},
           "takes scores of [batch, classes] and labels of [batch], not {} and {}", scores.shape(), labels.shape());
-  const Tensor column = detail::checked_indices(labels, scores.size(1), "label").unsqueeze(1);
+  const Tensor column = checked_indices(labels, scores.size(1), "label").unsqueeze(1);
   const Tensor shortfalls = relu(options.margin - gather(scores, 1, column) + scores);
   return reduced(mean(where(arange(scores.size(1)) == column, 0, shortfalls), 1), options.reduction);
 }

@@ -60,7 +60,7 @@ Tensor multi_margin_loss(const Input& scores, const Tensor& labels, const Margin
 /// How the calling thread's last class loss counted its labels, so that `train` and `evaluate` can count alike.
 struct LabelCount {
   int64_t ignore_index = ClassLossOptions().ignore_index;
-  double mean_weight = 1;  ///< Ignored labels weigh 0.
+  Tensor weights{};  ///< Of each label, and 0 if it is ignored. Undefined if all are 1.
 };
 LabelCount& last_label_count();
 

@@ -1,5 +1,4 @@
 #include <backtape/autograd/ops.h>
-#include <backtape/autograd/ops/raw.h>
 #include <backtape/nn/module.h>
 #include <backtape/nn/ownership.h>
 
@@ -33,7 +32,7 @@ std::string short_name(const std::type_info& type) {
 StateDict completed(StateDict state, const StateDict& own, std::vector<std::string>& faults) {
   std::map<const void*, std::vector<std::string>> by_memory;
   for (const auto& [name, tensor] : own) {
-    if (tensor.numel() > 0) by_memory[detail::data(tensor)].push_back(name);
+    if (tensor.numel() > 0) by_memory[tensor.data_ptr()].push_back(name);
     if (!name.ends_with("num_batches_tracked") || is_floating(tensor.dtype())) continue;
     const std::string mean = name.substr(0, name.rfind('.') + 1) + "running_mean";
     if (state.contains(name) || state.contains(mean))
@@ -69,12 +68,17 @@ Module::Module(Module&& other) noexcept
     : names_(std::move(other.names_)),
       slots_(std::move(other.slots_)),
       children_(std::move(other.children_)),
+      replaced_(std::move(other.replaced_)),
+      replaced_slots_(std::move(other.replaced_slots_)),
+      forward_hooks_(std::move(other.forward_hooks_)),
       rebuild_(std::move(other.rebuild_)),
+      is_layer_(other.is_layer_),
       training_(other.training_),
       birth_(other.birth_) {
   add_root(*this, birth_);
   other.is_emptied_ = !names_.empty();
   for (const auto& child : children_) child->parent_ = this;
+  for (const auto& child : replaced_) child->parent_ = this;
 }
 
 void Module::take_name(const std::string& name) {
@@ -92,11 +96,88 @@ Module& Module::adopt(std::string name, std::unique_ptr<Module> child) {
 }
 
 void Module::adopt_twins(const Module& other) {
-  for (const auto& child : other.children_) {
-    std::unique_ptr<Module> twin = child->rebuilt();
-    twin->rebuild_ = child->rebuild_;
-    adopt(child->name_, std::move(twin));
+  for (const auto& child : other.children_) adopt(child->name_, child->twin());
+}
+
+std::unique_ptr<Module> Module::twin() const {
+  std::unique_ptr<Module> twin = rebuilt();
+  twin->rebuild_ = rebuild_;
+  twin->call_ = call_;
+  twin->move_into_ = move_into_;
+  return twin;
+}
+
+Module& Module::find_submodule(const std::string& path) {
+  if (path.empty()) return *this;
+  const std::string name = path.substr(0, path.find('.'));
+  const auto child = std::ranges::find_if(children_, [&](const auto& one) { return one->name_ == name; });
+  if (child == children_.end()) fail("there is no module {}; summary() lists the paths", joined(this->path(), name));
+  return (*child)->find_submodule(path.substr(std::min(name.size() + 1, path.size())));
+}
+
+void Module::require_other_type_fits(const Module& child) const {
+  // References to the old child remain. Its tensors are taken away, so that a call of its `forward` cannot go unnoticed.
+  require(child.is_layer_ && !child.is_emptied_ && !child.slots().empty(),
+          "replace: outside a Sequential, another type can replace only a layer that has weights, and {} is {}",
+          child.path(), child.is_emptied_ ? "moved from; pass on its clone() instead" : child.describe());
+}
+
+void Module::retire_slots(Module& keeper, const Tensor& successor) {
+  for (const auto& slot : slots_) {
+    static_cast<Tensor&>(slot->tensor) = Tensor();
+    slot->successor = successor;
+    keeper.replaced_slots_.push_back(slot);
   }
+  for (const auto& child : children_) child->retire_slots(keeper, successor);
+}
+
+Module& Module::give_way_to(std::unique_ptr<Module> fresh) {
+  require(parent_ != nullptr, "replace: the path must name a module below this one");
+  Module& parent = *parent_;
+  const bool is_same_type = typeid(*this) == typeid(*fresh.get());
+  if (!is_same_type) {
+    require(fresh->call_ != nullptr, "replace: {} does not take one tensor to one tensor", fresh->describe());
+    parent.require_other_type_fits(*this);
+  }
+  const Tensors incoming = fresh->parameters();
+  const auto trained = std::ranges::find_if(incoming, &Tensor::requires_grad);
+  retire_slots(parent, trained != incoming.end() ? *trained : Tensor());
+  if (fresh->training_ != training_) fresh->train(training_);
+
+  auto& place = *std::ranges::find(parent.children_, this, &std::unique_ptr<Module>::get);
+  std::string name = name_;
+  const auto [call, move_into] = std::pair(fresh->call_, fresh->move_into_);
+  if (is_same_type) {
+    move_into(*this, *fresh);
+  } else {
+    successor_ = fresh.get();
+    parent.replaced_.push_back(std::exchange(place, std::move(fresh)));
+  }
+  remove_root(*place);
+  place->parent_ = &parent;
+  place->name_ = std::move(name);
+  place->call_ = call;
+  place->move_into_ = move_into;
+  return *place;
+}
+
+HookHandle Module::add_forward_hook(ForwardHook hook) {
+  require(is_layer_ || call_ != nullptr, "a hook on {} would never run; derive it from nn::Layer", describe());
+  std::erase_if(forward_hooks_, [](const auto& other) { return !*other; });
+  return HookHandle(forward_hooks_.emplace_back(std::make_shared<ForwardHook>(std::move(hook))));
+}
+
+Tensor Module::run_hooks(const Tensor& input, Tensor output) const {
+  const CallerGuard users_code({});
+  for (const auto& hook : std::vector(forward_hooks_)) {  // a hook may add others, or remove itself
+    if (const Tensor other = *hook ? ForwardHook(*hook)(input, output) : Tensor(); other.defined()) output = other;
+  }
+  return output;
+}
+
+void Module::require_plain_call() const {
+  require(successor_ == nullptr && std::ranges::none_of(forward_hooks_, [](const auto& hook) { return *hook != nullptr; }),
+          "a forward hook needs a call from a tensor to a tensor, and a replacement of another type one with no more");
 }
 
 Registered& Module::add_buffer(std::string name, const Tensor& initial) {
@@ -113,7 +194,7 @@ Registered& Module::add_parameter(std::string name, const Tensor& initial) {
   if (!initial.defined()) return parameter;
   // A leaf that has gradients already is shared. Anything else is copied, lest two train one buffer.
   const bool shared = initial.is_leaf() && initial.requires_grad();
-  parameter = shared ? initial : detail::copy_of(initial).requires_grad_();
+  parameter = shared ? initial : initial.detach().clone().requires_grad_();
   note_slot(slots_.back());
   return parameter;
 }
@@ -130,7 +211,7 @@ std::vector<std::pair<std::string, const Module*>> Module::named_modules() const
   return found;
 }
 
-std::vector<std::pair<std::string, std::shared_ptr<detail::Slot>>> Module::slots() const {
+std::vector<std::pair<std::string, std::shared_ptr<internal::Slot>>> Module::slots() const {
   std::vector<std::pair<std::string, std::shared_ptr<Slot>>> found;
   for (const auto& [prefix, module] : named_modules()) {
     for (const auto& slot : module->slots_) {
@@ -145,7 +226,7 @@ void Module::watch_unregistered(const std::set<const void*>& listed) const {
   const std::span object(static_cast<const std::byte*>(start), &end_of_members);
   for (const Module* stray : roots_held_by(object, *this, birth_)) {
     for (const auto& [name, slot] : stray->slots()) {
-      if (!slot->is_parameter || listed.contains(&slot->tensor.impl())) continue;
+      if (!slot->is_parameter || listed.contains(slot->tensor.id())) continue;
       refuse_unless_claimed(
           slot->tensor,
           fmt::format(
@@ -165,7 +246,7 @@ std::vector<std::pair<std::string, Tensor>> Module::named_parameters() const {
     if (!slot->is_parameter) continue;
     note_slot(slot);
     const Tensor& parameter = slot->tensor;
-    if (met.insert(&parameter.impl()).second) found.emplace_back(name, parameter);
+    if (met.insert(parameter.id()).second) found.emplace_back(name, parameter);
   }
   watch_unregistered(met);
   return found;
@@ -220,7 +301,7 @@ void Module::to(DType type) {
     const Tensor& tensor = slot->tensor;
     if (!is_floating(tensor.dtype()) || tensor.dtype() == type) continue;
     const Tensor gradient = tensor.grad();
-    detail::replace_data(tensor, tensor.detach().to(type));
+    tensor.set_data(tensor.detach().to(type));
     if (gradient.defined()) tensor.set_grad(gradient.to(type));
   }
 }
@@ -282,16 +363,16 @@ void copy_state(Module& to, const Module& from) {
   }
   const auto sources = from.slots();
   std::set<const void*> in_use;
-  for (const auto& [name, slot] : sources) in_use.insert(&slot->tensor.impl());
+  for (const auto& [name, slot] : sources) in_use.insert(slot->tensor.id());
   std::map<const void*, Tensor> twins;
   for (auto source = sources.begin(); const auto& [name, slot] : to.slots()) {
     const Tensor& original = (source++)->second->tensor;
     Tensor& copy = slot->tensor;
-    Tensor& twin = twins[&original.impl()];
+    Tensor& twin = twins[original.id()];
     if (!twin.defined()) {
       // The copy keeps its handle, which an optimizer may hold, unless it shares that where the original does not.
-      twin = copy.is_leaf() && in_use.insert(&copy.impl()).second ? copy : copy.detach();
-      detail::replace_data(twin, detail::copy_of(original));
+      twin = copy.is_leaf() && in_use.insert(copy.id()).second ? copy : copy.detach();
+      twin.set_data(original.detach().clone());
       // A frozen parameter was thawed once, which lets an optimizer take it.
       if (slot->is_parameter && is_floating(twin.dtype())) twin.requires_grad_();
       twin.requires_grad_(original.requires_grad() && original.is_leaf());
@@ -300,13 +381,18 @@ void copy_state(Module& to, const Module& from) {
   }
   const auto originals = from.named_modules();
   for (auto original = originals.begin(); const auto& [name, part] : to.named_modules()) {
+    const_cast<Module*>(part)->forward_hooks_ = original->second->forward_hooks_;
     const_cast<Module*>(part)->training_ = (original++)->second->training_;
   }
 }
 
 std::unique_ptr<Module> clone_of(const Module& original, const Module::Rebuild& rebuild) {
-  const detail::Override undisturbed(default_generator(), default_generator());
+  const Generator before = default_generator();
   std::unique_ptr<Module> copy = rebuild ? rebuild() : original.rebuilt();
+  for (const auto& [path, part] : original.named_modules()) {
+    if (part->move_into_ != nullptr && !path.empty()) copy->find_submodule(path).give_way_to(part->twin());
+  }
+  default_generator() = before;
   copy_state(*copy, original);
   return copy;
 }

@@ -5,6 +5,7 @@
 
 #include <set>
 #include <string_view>
+#include <tuple>
 #include <typeinfo>
 
 // For the constructors and destructors of classes between Module and a layer. Inlined, GCC's would name tables that
@@ -20,7 +21,7 @@
   BACKTAPE_OUT_OF_LINE ~Name() override = default;
 // NOLINTEND(bugprone-macro-parentheses)
 
-namespace backtape::detail {
+namespace backtape::nn::internal {
 
 /// Converts to any type that is not a Base.
 template <class Base>
@@ -37,11 +38,12 @@ inline constexpr bool starts_with_tensor<First, Rest...> = std::is_base_of_v<Ten
 
 /// A parameter or buffer, under its name.
 struct Slot {
-  bool holds(const Tensor& other) const { return tensor.defined() && &tensor.impl() == &other.impl(); }
+  bool holds(const Tensor& other) const { return tensor.defined() && tensor.id() == other.id(); }
 
   std::string name;
   Registered tensor;
   bool is_parameter = false;
+  Tensor successor;  // once its module is replaced, a parameter of the new one
 };
 
 /// As a virtual base, it lies behind all the members of any class that derives from Module.
@@ -66,7 +68,7 @@ template <class M, std::size_t kPlace, std::size_t... kEach, class... Args>
 inline constexpr bool takes_held<M, kPlace, std::index_sequence<kEach...>, Args...> =
     requires(M& module) { module.forward(held < kEach == kPlace > (std::declval<Args>())...); };
 
-}  // namespace backtape::detail
+}  // namespace backtape::nn::internal
 
 namespace backtape::nn {
 
@@ -83,11 +85,11 @@ class Module;
 
 /// A module that can be made again without arguments: it has no constructor that takes any.
 template <class M>
-concept HasNoSettings = std::default_initializable<M> && !std::constructible_from<M, detail::AnyArgument<Module>>;
+concept HasNoSettings = std::default_initializable<M> && !std::constructible_from<M, internal::AnyArgument<Module>>;
 
 /// The base of every model and layer. It owns named parameters, buffers and child modules; `forward`
 /// is yours to write, with any arguments and any result. A module moves, but is never copied.
-class Module : protected virtual detail::ModuleEnd {
+class Module : protected virtual internal::ModuleEnd {
  public:
   Module();
   Module(Module&& other) noexcept;
@@ -117,6 +119,36 @@ class Module : protected virtual detail::ModuleEnd {
   void requires_grad_(bool wanted = true);
   void zero_grad();
 
+  /// The module at a path such as "blocks.0.fc1", as its own type.
+  template <class M = Module>
+  M& get_submodule(const std::string& path) {
+    auto* const found = dynamic_cast<M*>(&find_submodule(path));
+    if (found == nullptr) fail("get_submodule: {} is {}", path, find_submodule(path).describe());
+    return *found;
+  }
+  /// Puts another module at a path, and returns it. If it has the old one's type, references to that now name it.
+  /// Otherwise it must take one tensor to one tensor, and calls of the old one, as in `fc(x)`, go to it.
+  template <std::derived_from<Module> M>
+  M& replace(const std::string& path, M module) {
+    std::unique_ptr<M> fresh = owned(std::move(module));
+    if constexpr (requires(const Input& x) { Tensor(fresh->forward(x)); }) make_callable(*fresh);
+    fresh->Module::move_into_ = [](Module& place, Module& from) noexcept {
+      M* const old = static_cast<M*>(&place);
+      std::destroy_at(old);
+      std::construct_at(old, static_cast<M&&>(from));
+    };
+    return static_cast<M&>(find_submodule(path).give_way_to(std::move(fresh)));
+  }
+  /// Calls `hook(input, output)` after each `layer(input, ...)`. If it returns a Tensor, that becomes the output.
+  template <std::invocable<const Tensor&, const Tensor&> Function>
+  HookHandle register_forward_hook(Function hook) {
+    if constexpr (std::is_void_v<std::invoke_result_t<Function&, const Tensor&, const Tensor&>>) {
+      return add_forward_hook([hook](const Tensor& x, const Tensor& y) mutable { return hook(x, y), Tensor(); });
+    } else {
+      return add_forward_hook(std::move(hook));
+    }
+  }
+
   /// The names that lead here from the outermost module, such as "blocks.0.fc1".
   std::string path() const;
   /// The type's name, and the settings: "Linear(784, 32)".
@@ -126,11 +158,7 @@ class Module : protected virtual detail::ModuleEnd {
   /// Takes a child over, and returns it.
   template <std::derived_from<Module> M>
   M& add(std::string name, M child) {
-    auto owned = std::make_unique<M>(std::move(child));
-    if constexpr (HasNoSettings<M>) {
-      if (!owned->Module::rebuild_) owned->Module::rebuild_ = [] { return std::make_unique<M>(); };
-    }
-    return static_cast<M&>(adopt(std::move(name), std::move(owned)));
+    return static_cast<M&>(adopt(std::move(name), owned(std::move(child))));
   }
   /// Registers a tensor to train, or one that is only saved. Keep the result as a `Tensor&`, and assign to it to
   /// share another's.
@@ -152,15 +180,53 @@ class Module : protected virtual detail::ModuleEnd {
   /// Adds a rebuilt twin of each of the other's children.
   void adopt_twins(const Module& other);
   const std::vector<std::unique_ptr<Module>>& children() const { return children_; }
+  /// Lets `call` run a child whose type is forgotten.
+  template <class M>
+  static void make_callable(M& child) {
+    child.Module::call_ = [](Module& self, const Input& x) -> Tensor {
+      constexpr bool kIsSubclass = requires { requires !std::same_as<typename M::Called, M>; };
+      if constexpr (std::invocable<M&, const Input&> && !kIsSubclass) {
+        return static_cast<M&>(self)(x);
+      } else {
+        return self.run_hooks(x, static_cast<M&>(self).forward(x));
+      }
+    };
+  }
+  static Tensor call(Module& module, const Input& x) {
+    return module.successor_ != nullptr ? call(*module.successor_, x) : module.call_(module, x);
+  }
+  /// Throws unless a module of another type can take the child's place.
+  virtual void require_other_type_fits(const Module& child) const;
+
+ private:
+  template <class Self, bool kBuiltIn>
+  friend class Layer;
+  using ForwardHook = std::function<Tensor(const Tensor& input, const Tensor& output)>;
+
+  template <class M>
+  static std::unique_ptr<M> owned(M module) {
+    auto on_heap = std::make_unique<M>(std::move(module));
+    if constexpr (HasNoSettings<M>) {
+      if (!on_heap->Module::rebuild_) on_heap->Module::rebuild_ = [] { return std::make_unique<M>(); };
+    }
+    return on_heap;
+  }
+  std::unique_ptr<Module> twin() const;
+  Module& find_submodule(const std::string& path);
+  Module& give_way_to(std::unique_ptr<Module> fresh);
+  void retire_slots(Module& keeper, const Tensor& successor);
+  HookHandle add_forward_hook(ForwardHook hook);
+  Tensor run_hooks(const Tensor& input, Tensor output) const;
+  /// Throws if the module has hooks or was replaced.
+  void require_plain_call() const;
   /// Rethrows the Error that is being handled, with the path of the innermost layer.
   [[noreturn]] void rethrow_with_path(const Error& error) const;
   [[noreturn]] void refuse_subclass(const std::type_info& base) const;
 
- private:
   friend void copy_state(Module& to, const Module& from);
   friend std::unique_ptr<Module> clone_of(const Module& original, const Rebuild& rebuild);
 
-  using Slot = detail::Slot;
+  using Slot = internal::Slot;
   /// The defined parameters and buffers here and below, with their full names.
   std::vector<std::pair<std::string, std::shared_ptr<Slot>>> slots() const;
   void take_name(const std::string& name);
@@ -172,7 +238,14 @@ class Module : protected virtual detail::ModuleEnd {
   std::set<std::string> names_;
   std::vector<std::shared_ptr<Slot>> slots_;
   std::vector<std::unique_ptr<Module>> children_;
+  std::vector<std::unique_ptr<Module>> replaced_;  // former children, to which references may remain
+  std::vector<std::shared_ptr<Slot>> replaced_slots_;
+  std::vector<std::shared_ptr<ForwardHook>> forward_hooks_;
   Rebuild rebuild_;
+  Tensor (*call_)(Module& self, const Input& x) = nullptr;
+  void (*move_into_)(Module& place, Module& from) = nullptr;  // set in a module that has replaced another
+  Module* successor_ = nullptr;                                // of another type, which has replaced this one
+  bool is_layer_ = false;
   bool training_ = true;
   bool is_emptied_ = false;  // by a move
   std::uint64_t birth_;
@@ -205,19 +278,19 @@ class Layer : public Module {
   template <class... Rest>
   decltype(auto) operator()(const Input& x, Rest&&... rest) {
     // A built-in layer's ops are blamed on the line that called it.
-    const detail::Override caller(detail::context.layer_caller, kBuiltIn ? x.where : Location());
+    const CallerGuard caller(kBuiltIn ? x.where : Location());
     if constexpr (kBuiltIn) {
       return run(x, std::forward<Rest>(rest)...);
     } else {
       // NOLINTNEXTLINE(performance-unnecessary-copy-initialization): forward may assign to the variable that x names
       const Tensor own = x;
-      return call(Input(own, x.where), std::forward<Rest>(rest)...);
+      return run_held(Input(own, x.where), std::forward<Rest>(rest)...);
     }
   }
   template <class... Args>
-    requires(!detail::starts_with_tensor<Args...>)
+    requires(!internal::starts_with_tensor<Args...>)
   decltype(auto) operator()(Args&&... arguments) {
-    return call(std::forward<Args>(arguments)...);
+    return run_held(std::forward<Args>(arguments)...);
   }
 
   BACKTAPE_LAYER_BASE(Layer)
@@ -229,19 +302,20 @@ class Layer : public Module {
   template <class... Args>
     requires(!(std::derived_from<Args, Module> || ...))
   BACKTAPE_OUT_OF_LINE explicit Layer(const Args&... arguments) {
+    is_layer_ = true;
     // If the constructor takes one more argument, a copy would get its default.
     if constexpr (std::constructible_from<Self, const Args&...> &&
-                  !std::constructible_from<Self, const Args&..., detail::AnyArgument<Module>>) {
+                  !std::constructible_from<Self, const Args&..., internal::AnyArgument<Module>>) {
       set_rebuild([arguments...] { return std::make_unique<Self>(arguments...); });
     }
   }
 
  private:
   template <class... Args>
-  decltype(auto) call(Args&&... arguments) {
+  decltype(auto) run_held(Args&&... arguments) {
     using Places = std::index_sequence_for<Args...>;
     return [&]<std::size_t... kPlace>(std::index_sequence<kPlace...>) -> decltype(auto) {
-      return run(detail::held<detail::takes_held<Self, kPlace, Places, Args...>>(std::forward<Args>(arguments))...);
+      return run(internal::held<internal::takes_held<Self, kPlace, Places, Args...>>(std::forward<Args>(arguments))...);
     }(Places());
   }
 
@@ -251,9 +325,17 @@ class Layer : public Module {
     Self& self = static_cast<Self&>(*this);
     // A reference to an argument would not outlast this call.
     using Result = decltype(self.forward(std::forward<Args>(arguments)...));
+    using Returned = std::conditional_t<std::same_as<Result, const Tensor&>, Tensor, Result>;
     try {
-      return static_cast<std::conditional_t<std::same_as<Result, const Tensor&>, Tensor, Result>>(
-          self.forward(std::forward<Args>(arguments)...));
+      if (successor_ != nullptr || !forward_hooks_.empty()) [[unlikely]] {
+        if constexpr (std::same_as<Returned, Tensor> && internal::starts_with_tensor<Args...>) {
+          const Tensor input = std::get<0>(std::tie(arguments...));
+          if (successor_ == nullptr) return run_hooks(input, self.forward(std::forward<Args>(arguments)...));
+          if (sizeof...(Args) == 1) return call(*successor_, input);
+        }
+        require_plain_call();
+      }
+      return static_cast<Returned>(self.forward(std::forward<Args>(arguments)...));
     } catch (const Error& error) {
       rethrow_with_path(error);
     }

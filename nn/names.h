@@ -3,8 +3,9 @@
 // Choosing from a table by a name that a user typed.
 
 #include <backtape/autograd/error.h>
-#include <backtape/data/text.h>
 
+#include <algorithm>
+#include <cctype>
 #include <string>
 
 namespace backtape::nn {
@@ -12,9 +13,10 @@ namespace backtape::nn {
 /// The entry whose lower-case `name` matches in any letter case; otherwise an error that lists the names.
 template <class Entry, std::size_t kCount>
 const Entry& find_by_name(const Entry (&table)[kCount], std::string_view name, std::string_view kind) {
+  const auto lower = [](unsigned char letter) { return std::tolower(letter); };
   std::string known;
   for (const Entry& entry : table) {
-    if (entry.name == data::lower_case(name)) return entry;
+    if (std::ranges::equal(std::string_view(entry.name), name, {}, {}, lower)) return entry;
     known += (known.empty() ? "" : ", ") + std::string(entry.name);
   }
   fail("there is no {} named \"{}\"; choose from {}", kind, name, known);

@@ -1,7 +1,7 @@
 #include <backtape/autograd/ops.h>
 #include <backtape/nn/init.h>
-#include <backtape/nn/layers/activations.h>
-#include <backtape/nn/layers/basic.h>
+#include <backtape/nn/modules/activations.h>
+#include <backtape/nn/modules/basic.h>
 #include <backtape/nn/losses.h>
 #include <backtape/nn/names.h>
 #include <backtape/nn/network.h>
@@ -129,7 +129,7 @@ data::Dataset Network::dataset(const Tensor& x, const Tensor& y) {
     return data::Dataset(inputs, cost_->takes == Cost::Labels ? argmax(rows, 1) : rows);
   }
   require(equal(y.to(kInt64), y), "Network: with {} outputs, a vector of targets must hold class indices", outputs);
-  const Tensor labels = detail::checked_indices(y.flatten().to(kInt64), outputs, "label");
+  const Tensor labels = checked_indices(y.flatten().to(kInt64), outputs, "label");
   return data::Dataset(inputs, cost_->takes == Cost::Rows ? one_hot(labels, outputs).to(inputs.dtype()) : labels);
 }
 

@@ -2,7 +2,7 @@
 
 // A dense network in a few lines: add layers, finish with a cost, fit, predict.
 
-#include <backtape/nn/containers.h>
+#include <backtape/nn/modules/containers.h>
 #include <backtape/nn/train.h>
 
 namespace backtape::nn {

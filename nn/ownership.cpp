@@ -1,6 +1,6 @@
-#include <backtape/autograd/entry.h>
-#include <backtape/autograd/kernels/platform.h>
 #include <backtape/nn/ownership.h>
+
+#include <pthread.h>
 
 #include <mutex>
 #include <set>
@@ -9,7 +9,7 @@ namespace backtape::nn {
 namespace {
 
 struct Owners {
-  std::set<std::weak_ptr<const detail::Slot>, std::owner_less<>> slots;
+  std::set<std::weak_ptr<const internal::Slot>, std::owner_less<>> slots;
   std::atomic<bool> has_optimizer = false;
   bool is_refused = false;
 };
@@ -26,15 +26,24 @@ Registry& registry() {
 
 [[gnu::constructor]] void guard_registry_against_fork() {
   const auto unlock = [] { registry().mutex.unlock(); };
-  platform::around_fork([] { registry().mutex.lock(); }, unlock, unlock);
+  pthread_atfork([] { registry().mutex.lock(); }, unlock, unlock);
 }
 
 /// Null for a tensor that is no parameter.
-Owners* owners_of(const Tensor& parameter) {
-  if (!parameter.defined() || !parameter.impl().edge.entry || !parameter.is_leaf()) return nullptr;
-  std::shared_ptr<void>& owners = parameter.impl().edge.entry->outputs()[0].watch->owners;
-  if (!owners) owners = std::make_shared<Owners>();
-  return static_cast<Owners*>(owners.get());
+Owners* owners_of(const Tensor& parameter) { return parameter.defined() ? parameter.attachment<Owners>() : nullptr; }
+
+bool is_on_stack([[maybe_unused]] const void* address) {
+#ifdef __linux__
+  pthread_attr_t attributes;
+  if (pthread_getattr_np(pthread_self(), &attributes) != 0) return false;
+  void* lowest = nullptr;
+  std::size_t size = 0;
+  pthread_attr_getstack(&attributes, &lowest, &size);
+  pthread_attr_destroy(&attributes);
+  return reinterpret_cast<std::uintptr_t>(address) - reinterpret_cast<std::uintptr_t>(lowest) < size;
+#else
+  return false;
+#endif
 }
 
 /// C++ cannot list an object's members, but a pointer among them shows in its bytes.
@@ -45,20 +54,25 @@ Owners* owners_of(const Tensor& parameter) {
 
 }  // namespace
 
-void note_slot(const std::shared_ptr<detail::Slot>& slot) {
+void note_slot(const std::shared_ptr<internal::Slot>& slot) {
   const std::lock_guard lock(registry().mutex);
   if (Owners* owners = owners_of(slot->tensor)) owners->slots.insert(slot);
 }
 
 Slots claim(const Tensor& parameter) {
   const std::lock_guard lock(registry().mutex);
-  Owners& owners = *owners_of(parameter);
+  Owners& owners = *parameter.attachment<Owners>();
   owners.has_optimizer = true;
   std::erase_if(owners.slots, [&](const auto& weak) {
     const auto slot = weak.lock();
     return !slot || !slot->holds(parameter);
   });
   return {owners.slots.begin(), owners.slots.end()};
+}
+
+bool is_parameter(const Tensor& x) {
+  const std::lock_guard lock(registry().mutex);
+  return owners_of(x) != nullptr;
 }
 
 bool is_claimed(const Tensor& parameter) {
@@ -72,7 +86,7 @@ void refuse_unless_claimed(const Tensor& parameter, std::string message) {
   Owners* const owners = owners_of(parameter);
   if (owners == nullptr || std::exchange(owners->is_refused, true)) return;
   parameter.register_hook([owners, message = std::move(message)](const Tensor& /*gradient*/) {
-    require(owners->has_optimizer || detail::context.after_backward == nullptr, "{}", message);
+    require(owners->has_optimizer || !is_filling_grads(), "{}", message);
     return Tensor();
   });
 }
@@ -103,7 +117,7 @@ std::vector<const Module*> roots_held_by(std::span<const std::byte> object, cons
   for (const std::byte* place = own_end; roots.size() > 1 && place + sizeof(void*) <= object.data() + object.size();
        place += sizeof(void*)) {
     const auto root = roots.find(word_at(place));
-    if (root == roots.end() || root->second <= birth || platform::is_on_stack(root->first)) continue;
+    if (root == roots.end() || root->second <= birth || is_on_stack(root->first)) continue;
     held.push_back(static_cast<const Module*>(root->first));
   }
   return held;

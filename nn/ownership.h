@@ -7,10 +7,12 @@
 
 namespace backtape::nn {
 
-using Slots = std::vector<std::weak_ptr<const detail::Slot>>;
+using Slots = std::vector<std::weak_ptr<const internal::Slot>>;
 
+/// Whether x is a leaf that requires a gradient, or once did.
+bool is_parameter(const Tensor& x);
 /// Notes that the slot holds its parameter.
-void note_slot(const std::shared_ptr<detail::Slot>& slot);
+void note_slot(const std::shared_ptr<internal::Slot>& slot);
 /// Notes that an optimizer holds the parameter, and returns the slots that it is in.
 Slots claim(const Tensor& parameter);
 bool is_claimed(const Tensor& parameter);

@@ -30,7 +30,7 @@ std::vector<int64_t> numbers(const data::NamedTensors& all, const char* part, bo
 
 /// The generator that dropout draws from.
 Generator& generator_of(const Run& run) {
-  return run.loader != nullptr && run.loader->team() != nullptr ? run.loader->team()->generator : default_generator();
+  return run.loader != nullptr && run.loader->group() != nullptr ? run.loader->group()->generator : default_generator();
 }
 
 void restore(const Run& run, const data::TensorFile& file, const data::Metadata& settings) {

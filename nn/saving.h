@@ -4,7 +4,7 @@
 
 #include <backtape/data/loader.h>
 #include <backtape/nn/module.h>
-#include <backtape/nn/schedules.h>
+#include <backtape/nn/optim/schedules.h>
 
 namespace backtape::nn {
 

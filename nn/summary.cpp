@@ -20,7 +20,7 @@ std::string summary(const Module& model) {
     const auto& [shapes, count] = owned[path];
     rows.push_back({path, module->describe(), shapes, count == 0 ? "" : std::to_string(count)});
   }
-  return detail::format_table(rows, 3) + fmt::format("{} parameters, {} of them trainable\n", total, trainable);
+  return format_table(rows, 3) + fmt::format("{} parameters, {} of them trainable\n", total, trainable);
 }
 
 }  // namespace backtape::nn

@@ -40,13 +40,14 @@ struct Tally : Sums {
     last_label_count() = {};
     const StepResult result = step(batch);
     require(result.loss.numel() == 1, "the step function's loss has the shape {}; take its mean", result.loss.shape());
-    const auto [ignore_index, mean_weight] = last_label_count();
+    const auto [ignore_index, weights] = last_label_count();
+    const double mean_weight = weights.defined() ? mean(weights).item() : 1;
     const double count = loader.share() > 0 ? static_cast<double>(batch.x.size(0)) : 0;
     const auto [right, counted] = result.scores.defined() ? shares_correct(result.scores, batch.y, ignore_index)
                                                           : std::pair<double, double>(NAN, 1);
     double sums[] = {count * counted, count * right, count * mean_weight, 0};
     if (sums[2] != 0) sums[3] = sums[2] * result.loss.item();
-    if (loader.team() != nullptr) loader.team()->sum(from_blob(std::span(sums), {4}));
+    if (loader.group() != nullptr) loader.group()->sum(from_blob(std::span(sums), {4}));
     examples += sums[0];
     correct += sums[1];
     weight += sums[2];
@@ -64,7 +65,7 @@ struct Tally : Sums {
 template <class Record>
 Tensor as_rows(const std::vector<Record>& records) {
   Tensor rows = zeros({records.size(), sizeof(Record) / sizeof(double)}, kFloat64);
-  if (!records.empty()) std::memcpy(detail::data(rows), records.data(), rows.nbytes());
+  if (!records.empty()) std::memcpy(rows.mutable_data_ptr(), records.data(), rows.nbytes());
   return rows;
 }
 
@@ -76,7 +77,7 @@ std::vector<Record> as_records(const data::NamedTensors& saved, const char* name
           "the checkpoint was not written by nn::train: it has no {}", name);
   std::vector<Record> records(rows->second.size(0));
   if (!records.empty())
-    std::memcpy(static_cast<void*>(records.data()), detail::data(rows->second), rows->second.nbytes());
+    std::memcpy(static_cast<void*>(records.data()), rows->second.data_ptr(), rows->second.nbytes());
   return records;
 }
 
@@ -92,9 +93,9 @@ class Trainer {
     while (std::ssize(history_.epochs) < options_.epochs && !is_out_of_patience() && !history_.interrupted) {
       const bool finished = run_steps();
       require_finite_weights();
-      if (team_ != nullptr) team_->share_buffers();
+      if (group_ != nullptr) group_->share_buffers();
       if (finished) close_epoch();
-      if (!options_.checkpoint.empty() && (team_ == nullptr || team_->rank() == 0)) write_checkpoint();
+      if (!options_.checkpoint.empty() && (group_ == nullptr || group_->rank() == 0)) write_checkpoint();
       if (finished && options_.on_epoch && on_any_rank(!options_.on_epoch(history_))) history_.interrupted = true;
     }
     if (!best_.empty() && !history_.interrupted) run_.model.load_state_dict(best_);
@@ -128,9 +129,9 @@ class Trainer {
   }
 
   bool on_any_rank(bool holds) const {
-    if (team_ == nullptr) return holds;
+    if (group_ == nullptr) return holds;
     const Tensor count = tensor(holds ? 1.0 : 0.0);
-    team_->sum(count);
+    group_->sum(count);
     return count.item() > 0;
   }
 
@@ -192,7 +193,7 @@ class Trainer {
   static constexpr const char* kBest = "best.";
 
   Run run_;
-  data::Team* team_ = run_.loader->team();
+  data::ProcessGroup* group_ = run_.loader->group();
   const StepFunction& step_;
   const TrainOptions& options_;
   History history_;

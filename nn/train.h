@@ -2,6 +2,7 @@
 
 // The training loop.
 
+#include <backtape/nn/optim/optimizers.h>
 #include <backtape/nn/saving.h>
 
 #include <limits>

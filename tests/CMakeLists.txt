@@ -21,6 +21,9 @@ function(backtape_tests folder)
                        PROPERTIES LABELS ${folder} TIMEOUT 600)
 endfunction()
 
+add_test(NAME layout.IncludesPointOneWay
+         COMMAND ${CMAKE_COMMAND} -DROOT=${PROJECT_SOURCE_DIR} -P ${CMAKE_CURRENT_SOURCE_DIR}/Layout.cmake)
+
 backtape_tests(autograd backtape_op_table)
 backtape_tests(threads)
 backtape_tests(nn backtape_op_table)
@@ -31,7 +34,7 @@ endif()
 if(BACKTAPE_BUILD_APPS)
   find_package(PkgConfig REQUIRED)
   pkg_check_modules(HTTPLIB REQUIRED IMPORTED_TARGET cpp-httplib)
-  backtape_tests(apps backtape_mnist PkgConfig::HTTPLIB)
+  backtape_tests(apps backtape_mnist PkgConfig::HTTPLIB turbojpeg)
   add_dependencies(test_apps backtape-mnist backtape-spiral ${BACKTAPE_EXAMPLES})
   if(TARGET backtape::distributed)
     backtape_tests(distributed backtape::distributed)

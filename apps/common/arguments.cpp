@@ -1,7 +1,8 @@
 #include "apps/common/arguments.h"
 
 #include <backtape/autograd.h>
-#include <backtape/autograd/kernels/table.h>
+#include <backtape/autograd/parallel.h>
+#include <backtape/nn/optim/optimizers.h>
 
 namespace backtape::app {
 namespace {
@@ -58,10 +59,10 @@ CLI::Option* add_hidden_flag(CLI::App& command, std::vector<int64_t>& widths) {
 
 int run(CLI::App& program, Console& console, int argc, const char* const* argv, const std::function<int()>& work) {
   program.set_version_flag("--version", [&] {
-    return fmt::format("{} {} ({} kernels)", program.get_name(), BACKTAPE_VERSION, kernels::table().instruction_set);
+    return fmt::format("{} {} ({} kernels)", program.get_name(), BACKTAPE_VERSION, cpu_capability());
   });
   try {
-    kernels::table();  // refuses a processor that the build does not suit
+    cpu_capability();  // refuses a processor that the build does not suit
     program.parse(argc, argv);
     const int status = work();
     require(std::fflush(stdout) == 0 && std::ferror(stdout) == 0, "cannot write to standard output");

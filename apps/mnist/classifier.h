@@ -2,8 +2,8 @@
 
 // A network together with all that it needs to read raw examples, and its file.
 
-#include <backtape/data/dataset_files.h>
-#include <backtape/nn/containers.h>
+#include <backtape/data/formats/dataset_files.h>
+#include <backtape/nn/modules/containers.h>
 #include <backtape/nn/train.h>
 
 namespace backtape::mnist {

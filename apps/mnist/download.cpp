@@ -1,6 +1,6 @@
 #include "apps/mnist/download.h"
 
-#include <backtape/data/files.h>
+#include <backtape/data/formats/gzip.h>
 
 #include <curl/curl.h>
 #include <fmt/ranges.h>

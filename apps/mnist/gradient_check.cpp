@@ -59,10 +59,13 @@ double against_differences(const Tensor& leaf, const std::function<double()>& lo
   analytic::Matrix reference = found;
   for (int64_t sample = 0; sample < kSamples; ++sample) {
     const int64_t at = sample == 0 ? argmax(abs(slopes)).item<int64_t>() : generator.below(leaf.numel());
-    double& element = detail::data<double>(leaf)[detail::offset_of(at, leaf.shape(), leaf.strides())];
-    const auto loss_at = [&](double offset) {
-      const detail::Override moved(element, element + offset);
-      return loss();
+    Tensor element = leaf.detach();
+    for (int64_t rest = at; element.dim() > 0; rest %= element.numel()) element = element[rest / element[0].numel()];
+    const auto loss_at = [&, value = element.item()](double offset) {
+      element.fill_(value + offset);
+      const double moved = loss();
+      element.fill_(value);
+      return moved;
     };
     // Across a kink, two step sizes disagree.
     constexpr double kStep = 1e-5;

@@ -1,6 +1,6 @@
 #include "apps/mnist/html.h"
 
-#include <backtape/data/pictures.h>
+#include <backtape/data/formats/pictures.h>
 
 #include <openssl/evp.h>
 

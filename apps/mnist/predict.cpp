@@ -1,15 +1,16 @@
 #include <backtape/backtape.h>
-#include <backtape/data/csv.h>
+#include <backtape/data/formats/csv.h>
 #include <backtape/data/files.h>
-#include <backtape/data/folders.h>
-#include <backtape/data/picture_folders.h>
-#include <backtape/data/text.h>
+#include <backtape/data/formats/folders.h>
+#include <backtape/data/formats/picture_folders.h>
+#include <backtape/data/formats/text.h>
 
 #include <nlohmann/json.hpp>
 
 #include <fstream>
 
 #include "apps/mnist/commands.h"
+#include "apps/mnist/handwriting.h"
 
 namespace backtape::mnist {
 namespace {
@@ -91,7 +92,7 @@ class Predictor {
     require(classifier_.takes_pictures(), "{}: the model takes rows of {} numbers, not pictures", path.string(),
             blueprint.schema.shape[0]);
     const Tensor seen = blueprint.character_box > 0
-                            ? data::prepare_digit(picture, blueprint.schema.shape[0], blueprint.character_box)
+                            ? prepare_digit(picture, blueprint.schema.shape[0], blueprint.character_box)
                             : data::as_example(picture, blueprint.schema);
     if (seen.defined()) return classify({seen.unsqueeze(0)}, path, false);
     add_blank(path.string(), path.filename().string());

@@ -1,6 +1,6 @@
 #include "apps/mnist/ranks.h"
 
-#include <backtape/autograd/kernels/platform.h>
+#include <backtape/autograd/parallel.h>
 #include <backtape/autograd/ops/factories.h>
 #ifdef BACKTAPE_WITH_MPI
 #include <backtape/distributed/data_parallel.h>
@@ -25,7 +25,7 @@ std::shared_ptr<void> Ranks::share_out(nn::Module& model, data::DataLoader& load
 #else
 
 Ranks::Ranks() {
-  require(platform::launched_processes() <= 1, "this build has no MPI; install libopenmpi-dev, and build again");
+  require(launched_processes() <= 1, "this build has no MPI; install libopenmpi-dev, and build again");
 }
 void Ranks::meet() const {}
 std::shared_ptr<void> Ranks::share_out(nn::Module& /*model*/, data::DataLoader& /*loader*/) const { return nullptr; }

@@ -2,7 +2,7 @@
 
 // Everything that decides what a training run learns.
 
-#include <backtape/data/examples.h>
+#include <backtape/data/formats/examples.h>
 #include <backtape/data/safetensors.h>
 
 #include <CLI/App.hpp>

@@ -1,6 +1,6 @@
 #include "apps/mnist/run_folder.h"
 
-#include <backtape/data/folders.h>
+#include <backtape/data/formats/folders.h>
 
 #include <fcntl.h>
 #include <fmt/chrono.h>

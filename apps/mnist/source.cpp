@@ -1,7 +1,7 @@
 #include "apps/mnist/source.h"
 
 #include <backtape/autograd/ops.h>
-#include <backtape/data/cells.h>
+#include <backtape/data/formats/cells.h>
 #include <backtape/data/dataset.h>
 #include <backtape/data/files.h>
 

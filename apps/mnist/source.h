@@ -2,7 +2,7 @@
 
 // Where the data comes from: --data, MNIST_DIR, the user's cache, or a download.
 
-#include <backtape/data/dataset_files.h>
+#include <backtape/data/formats/dataset_files.h>
 
 #include "apps/common/console.h"
 

@@ -1,7 +1,6 @@
-#include <backtape/autograd/kernels/product.h>
-#include <backtape/autograd/kernels/scratch.h>
+#include <backtape/autograd/cpu/product.h>
+#include <backtape/autograd/cpu/scratch.h>
 #include <backtape/autograd/ops.h>
-#include <backtape/autograd/ops/fused.h>
 #include <backtape/autograd/ops/raw.h>
 
 #include <algorithm>
@@ -10,10 +9,11 @@
 namespace backtape {
 namespace {
 
+using namespace detail;
 using kernels::Block;
 
 /// The op's inputs, with the same leading axes. The bias is added to the scores, and may be undefined.
-struct Attention {
+struct Operands {
   Tensor query, key, value, bias;
   double scale;
   bool causal;
@@ -21,14 +21,6 @@ struct Attention {
 
   int64_t queries() const { return query.size(-2); }
   int64_t keys() const { return key.size(-2); }
-
-  Tensor composed(double dropout_p) const {
-    Tensor scores = matmul(query, key.mT()) * scale;
-    if (bias.defined()) scores = scores + bias;
-    if (causal) scores = masked_fill(scores, arange(keys()) > arange(queries()).unsqueeze(1), -INFINITY);
-    const Tensor blind = all(scores == -INFINITY, -1, true);
-    return matmul(dropout(where(blind, 0, softmax(where(blind, 0, scores), -1)), dropout_p), value);
-  }
 };
 
 /// One head at a time, a band of queries at a time, so that its weights never leave the cache.
@@ -36,7 +28,7 @@ struct Attention {
 template <class T>
 class Head {
  public:
-  explicit Head(const Attention& all)
+  explicit Head(const Operands& all)
       : all_(all),
         width_(all.query.size(-1)),
         value_width_(all.value.size(-1)),
@@ -97,8 +89,8 @@ class Head {
  private:
   static Block rows_of(const Tensor& x, int64_t head, int64_t first = 0) {
     const int64_t row_stride = x.strides()[x.dim() - 2];
-    const int64_t offset = detail::offset_of(head, x.shape().part(0, x.dim() - 2), x.strides()) + first * row_stride;
-    return {detail::data<T>(x) + offset, row_stride, x.strides().back()};
+    const int64_t offset = offset_of(head, x.shape().part(0, x.dim() - 2), x.strides()) + first * row_stride;
+    return {data<T>(x) + offset, row_stride, x.strides().back()};
   }
 
   void scale(T* values, int64_t count) const {
@@ -142,7 +134,7 @@ class Head {
     }
   }
 
-  const Attention& all_;
+  const Operands& all_;
   const kernels::Kernels& kernels_ = kernels::of(dtype_of<T>);
   int64_t width_;
   int64_t value_width_;
@@ -155,11 +147,11 @@ class Head {
 };
 
 /// Calls `body(head object, its number)` for each head.
-void for_each_head(const Attention& all, const auto& body) {
+void for_each_head(const Operands& all, const auto& body) {
   const int64_t heads = all.query.shape().part(0, all.query.dim() - 2).numel();
   const int64_t cycles =
       heads * 2 * kernels::product_cycles(all.query.dtype(), all.queries(), all.keys(), all.query.size(-1));
-  kernels::parallel_for(heads, cycles, [&](int64_t begin, int64_t end) {
+  parallel_for(heads, cycles, [&](int64_t begin, int64_t end) {
     const auto run = [&](auto head) {
       for (int64_t i = begin; i < end; ++i) body(head, i);
     };
@@ -170,36 +162,40 @@ void for_each_head(const Attention& all, const auto& body) {
 /// Laid out as `model` is, but with adjacent columns; so heads that were split off merge again for free.
 Tensor allocate_after(const Tensor& model, int64_t columns) {
   const Shape leading = model.shape().part(0, model.dim() - 1);
-  const Shape order = detail::memory_order(leading, model.strides()).inserted(leading.size(), leading.size());
+  const Shape order = memory_order(leading, model.strides()).inserted(leading.size(), leading.size());
   const Shape shape = leading.inserted(leading.size(), columns);
-  return detail::allocate(shape, detail::strides_in_order(shape, order), model.dtype());
+  return allocate(shape, strides_in_order(shape, order), model.dtype());
 }
 
-Tensor fused_attention(Attention all) {
-  // Short sequences keep their weights, which then take a few times the query's memory at most.
-  const bool is_recorded =
-      is_grad_enabled() && std::ranges::any_of(std::array{&all.query, &all.key, &all.value}, &Tensor::requires_grad);
-  if (is_recorded && all.keys() <= 8 * all.query.size(-1)) {
-    all.weights = detail::allocate(all.query.shape().with(all.query.dim() - 1, all.keys()), all.query.dtype());
+/// The residual is the weights of a short sequence, which take a few times the query's memory at most.
+struct Attention {
+  static constexpr kinds::Fused kind{"scaled_dot_product_attention"};
+  double scale;
+  bool causal;
+  bool is_differentiated;
+
+  std::array<Tensor, 2> run(const Tensor& query, const Tensor& key, const Tensor& value, const Tensor& bias) const {
+    Operands all{query, key, value, bias, scale, causal};
+    if (is_differentiated && all.keys() <= 8 * query.size(-1)) all.weights = allocate(query.shape().with(-1, all.keys()), query.dtype());
+    Tensor result = allocate_after(query, value.size(-1));
+    for_each_head(all, [&](auto& head, int64_t i) { head.forward(i, result); });
+    return {std::move(result), all.weights};
   }
-  Tensor result = allocate_after(all.query, all.value.size(-1));
-  for_each_head(all, [&](auto& head, int64_t i) { head.forward(i, result); });
-  const auto rule = [query = save(all.query), key = save(all.key), value = save(all.value), bias = save(all.bias),
-                     weights = save(all.weights), scale = all.scale, causal = all.causal](BackwardStep& step) {
-    if (is_grad_enabled()) {
-      return detail::differentiate_composition(step, {*query, *key, *value}, [&](const auto& in) {
-        return Attention{in[0], in[1], in[2], *bias, scale, causal}.composed(0);
-      });
-    }
-    const Attention again{*query, *key, *value, *bias, scale, causal, *weights};
+  void backward(ReverseStep& step) const {
+    const Operands all{step.input(0), step.input(1), step.input(2), step.input(3), scale, causal, step.value(1)};
     const auto like = [](const Tensor& x) { return allocate_after(x, x.size(-1)); };
-    std::array<Tensor, 3> out = {like(again.query), like(again.key).zero_(), like(again.value).zero_()};
-    for_each_head(again, [&, &upstream = step.grad()](auto& head, int64_t i) { head.backward(i, upstream, out); });
+    std::array<Tensor, 3> out = {like(all.query), like(all.key).zero_(), like(all.value).zero_()};
+    for_each_head(all, [&, &upstream = step.grad()](auto& head, int64_t i) { head.backward(i, upstream, out); });
     for (size_t i = 0; i < out.size(); ++i) step.give(i, std::move(out[i]));
-  };
-  return detail::record_builtin("scaled_dot_product_attention", std::move(result), {&all.query, &all.key, &all.value},
-                                rule);
-}
+  }
+  Tensor composed(const Tensor& query, const Tensor& key, const Tensor& value, const Tensor& bias, double dropout_p = 0) const {
+    Tensor scores = matmul(query, key.mT()) * scale;
+    if (bias.defined()) scores = scores + bias;
+    if (causal) scores = masked_fill(scores, arange(key.size(-2)) > arange(query.size(-2)).unsqueeze(1), -INFINITY);
+    const Tensor blind = all(scores == -INFINITY, -1, true);
+    return matmul(dropout(where(blind, 0, softmax(where(blind, 0, scores), -1)), dropout_p), value);
+  }
+};
 
 }  // namespace
 
@@ -209,8 +205,8 @@ Tensor scaled_dot_product_attention(const Input& query, const Tensor& key, const
   require(std::min({query.dim(), key.dim(), value.dim()}) >= 2 && query.size(-1) == key.size(-1) &&
               key.size(-2) == value.size(-2),
           "a query of shape {}, a key of {} and a value of {} do not fit", query.shape(), key.shape(), value.shape());
-  detail::require_same_floating(query, key);
-  detail::require_same_floating(query, value);
+  require_same_floating(query, key);
+  require_same_floating(query, value);
   const auto leading = [](const Tensor& x) { return x.shape().part(0, x.dim() - 2); };
   const Shape heads = broadcast_shapes(broadcast_shapes(leading(query), leading(key)), leading(value));
   const auto for_heads = [&](const Tensor& x, int64_t rows, int64_t columns) {
@@ -218,18 +214,22 @@ Tensor scaled_dot_product_attention(const Input& query, const Tensor& key, const
     return shape == x.shape() ? x : x.expand(shape);
   };
   const auto whole = [&](const Tensor& x) { return for_heads(x, x.size(-2), x.size(-1)); };
-  Attention all{whole(query),     whole(key), whole(value), {}, options.scale.value_or(1 / std::sqrt(query.size(-1))),
-                options.is_causal};
+  Tensor bias;
   if (const Tensor& mask = options.attn_mask; mask.defined()) {
     require(mask.dtype() == kBool || is_floating(mask.dtype()), "the {} mask must be bool or float, not {}",
             mask.shape(), mask.dtype());
-    const Tensor distinct = mask.requires_grad() ? mask : detail::compact(mask);
-    const Tensor bias = (mask.dtype() == kBool ? where(distinct, 0.0, -INFINITY) : distinct).to(query.dtype());
-    all.bias = for_heads(bias.shape() == mask.shape() ? bias : bias.expand(mask.shape()), all.queries(), all.keys());
+    const Tensor distinct = unexpanded(mask);
+    bias = (mask.dtype() == kBool ? where(distinct, 0.0, -INFINITY) : distinct).to(query.dtype());
+    bias = for_heads(bias.shape() == mask.shape() ? bias : bias.expand(mask.shape()), query.size(-2), key.size(-2));
   }
-  const bool is_empty = all.query.numel() == 0 || all.value.numel() == 0;
-  const bool learns_bias = is_grad_enabled() && detail::needs_gradient(all.bias);
-  return options.dropout_p != 0 || learns_bias || is_empty ? all.composed(options.dropout_p) : fused_attention(all);
+  const Attention op{options.scale.value_or(1 / std::sqrt(query.size(-1))), options.is_causal,
+                     is_differentiated(query) || is_differentiated(key) || is_differentiated(value)};
+  // The kernels have no dropout, and give the bias no gradient.
+  const bool is_empty = heads.numel() == 0 || query.numel() == 0 || value.numel() == 0;
+  if (options.dropout_p != 0 || (is_grad_enabled() && needs_gradient(bias)) || is_empty) {
+    return op.composed(whole(query), whole(key), whole(value), bias, options.dropout_p);
+  }
+  return dispatch(op, whole(query), whole(key), whole(value), bias);
 }
 
 }  // namespace backtape

@@ -1,12 +1,11 @@
 // A convolution is a product of [windows, taps] and [taps, outputs], whose first factor is read in
-// place through two tables of offsets. The result and both gradients are each other's backward rules.
+// place through two tables of offsets. The result and both gradients are each other's transposes.
 
-#include <backtape/autograd/kernels/product.h>
-#include <backtape/autograd/kernels/scratch.h>
+#include <backtape/autograd/cpu/product.h>
+#include <backtape/autograd/cpu/scratch.h>
 #include <backtape/autograd/ops/convolution.h>
-#include <backtape/autograd/ops/raw.h>
+#include <backtape/autograd/ops/window.h>
 #include <backtape/autograd/ops/reductions.h>
-#include <backtape/autograd/tape.h>
 
 #include <algorithm>
 #include <cstring>
@@ -14,53 +13,29 @@
 namespace backtape {
 namespace {
 
-using detail::data;
+using namespace detail;
 
+/// The shapes of one convolution, and its three products.
 class Convolution {
  public:
   Convolution(const Shape& input, const Shape& weight, const ConvOptions& options)
       : input_(input),
         weight_(weight),
         groups_(options.groups),
-        window_(detail::window_over(input, {weight[2], weight[3]}, options.stride, options.padding, options.dilation)),
+        window_(window_over(input, {weight[2], weight[3]}, options.stride, options.padding, options.dilation)),
         padded_{input[0], input[1], input[2] + 2 * options.padding.down, input[3] + 2 * options.padding.across} {}
 
   Tensor result(const Tensor& x, const Tensor& weight, const Tensor& bias) const {
-    return detail::record_builtin(
-        "conv", compute_result(x, weight, bias),
-        wrt(x, [*this, weight = save(weight)](const Tensor& grad) { return input_gradient(grad, *weight); }),
-        wrt(weight, [*this, x = save(x)](const Tensor& grad) { return weight_gradient(*x, grad); }),
-        wrt(bias, [](const Tensor& grad) { return sum(grad, {0, 2, 3}); }));
-  }
-
- private:
-  using Offsets = pool::Vector<int64_t>;
-
-  Tensor input_gradient(const Tensor& grad, const Tensor& weight) const {
-    return detail::record_builtin(
-        "conv_input_gradient", compute_input_gradient(grad, weight),
-        wrt(grad, [*this, weight = save(weight)](const Tensor& above) { return result(above, *weight, {}); }),
-        wrt(weight, [*this, grad = save(grad)](const Tensor& above) { return weight_gradient(above, *grad); }));
-  }
-
-  Tensor weight_gradient(const Tensor& x, const Tensor& grad) const {
-    return detail::record_builtin(
-        "conv_weight_gradient", compute_weight_gradient(x, grad),
-        wrt(x, [*this, grad = save(grad)](const Tensor& above) { return input_gradient(*grad, above); }),
-        wrt(grad, [*this, x = save(x)](const Tensor& above) { return result(*x, above, {}); }));
-  }
-
-  Tensor compute_result(const Tensor& x, const Tensor& weight, const Tensor& bias) const {
     const DType type = x.dtype();
     const Tensor images = padded(x);
-    const Tensor factors = detail::in_order(weight, weight_order());
-    const Tensor addend = bias.defined() ? detail::row_major(bias) : bias;
-    Tensor out = detail::allocate_images({input_[0], outputs(), window_.result[0], window_.result[1]}, type);
+    const Tensor factors = in_order(weight, weight_order());
+    const Tensor addend = bias.defined() ? row_major(bias) : bias;
+    Tensor out = allocate_images({input_[0], outputs(), window_.result[0], window_.result[1]}, type);
     const Offsets windows = window_offsets(input_[0], images.strides());
     const Offsets taps = tap_offsets(weight_[1], images.strides());
     if (is_depthwise()) {
       const kernels::MapKernel add = kernels::of(type).binary[kernels::Binary::Add];
-      kernels::parallel_for(std::ssize(windows), out.numel() * depth() / 4, [&](int64_t begin, int64_t end) {
+      parallel_for(std::ssize(windows), out.numel() * depth() / 4, [&](int64_t begin, int64_t end) {
         for (int64_t i = begin; i < end; ++i) {
           std::byte* const pixel = at(out, i * outputs());
           kernels::of(type).weigh_runs({at(images, windows[i]), taps.data(), depth(), outputs()}, data(factors), pixel);
@@ -84,18 +59,18 @@ class Convolution {
     return out;
   }
 
-  Tensor compute_weight_gradient(const Tensor& x, const Tensor& grad) const {
+  Tensor weight_gradient(const Tensor& x, const Tensor& grad) const {
     const DType type = x.dtype();
     const Tensor images = padded(x);
-    const Tensor upstream = detail::in_order(grad, detail::channels_last());
+    const Tensor upstream = in_order(grad, channels_last());
     const Offsets windows = window_offsets(input_[0], images.strides());
     const Offsets taps = tap_offsets(weight_[1], images.strides());
-    Tensor out = detail::allocate(weight_, detail::strides_in_order(weight_, weight_order()), type);
+    Tensor out = allocate(weight_, strides_in_order(weight_, weight_order()), type);
     if (is_depthwise() && !windows.empty()) {
       constexpr int64_t kStretch = 256;
-      const int64_t stretches = detail::ceil_div(std::ssize(windows), kStretch);
-      const Tensor partials = detail::allocate({stretches, out.numel()}, type);
-      kernels::parallel_for(stretches, upstream.numel() * depth() / 4, [&](int64_t begin, int64_t end) {
+      const int64_t stretches = ceil_div(std::ssize(windows), kStretch);
+      const Tensor partials = allocate({stretches, out.numel()}, type);
+      parallel_for(stretches, upstream.numel() * depth() / 4, [&](int64_t begin, int64_t end) {
         for (int64_t task = begin * depth(); task < end * depth(); ++task) {
           const int64_t first = task / depth() * kStretch;
           const kernels::Runs runs{at(images, taps[task % depth()]), &windows[first],
@@ -121,11 +96,11 @@ class Convolution {
   }
 
   /// Each thread takes whole images, and adds their windows' gradients up a cacheful at a time.
-  Tensor compute_input_gradient(const Tensor& grad, const Tensor& weight) const {
+  Tensor input_gradient(const Tensor& grad, const Tensor& weight) const {
     const DType type = grad.dtype();
-    const Tensor upstream = detail::in_order(grad, detail::channels_last());
-    const Tensor factors = detail::in_order(weight, is_depthwise() ? weight_order() : detail::channels_last());
-    const Tensor out = detail::allocate_images(padded_, type);
+    const Tensor upstream = in_order(grad, channels_last());
+    const Tensor factors = in_order(weight, is_depthwise() ? weight_order() : channels_last());
+    const Tensor out = allocate_images(padded_, type);
     const Offsets windows = window_offsets(1, out.strides());
     // Without gaps between the taps, a whole row of the kernel is one run.
     const bool rows_are_runs = groups_ == 1 && window_.dilation[1] == 1 && !is_depthwise();
@@ -136,13 +111,13 @@ class Convolution {
     const int64_t image_size = padded_.without(0).numel();
     const int64_t band = std::clamp<int64_t>(32768 / depth(), 48, 1024);
 
-    kernels::parallel_for(input_[0], upstream.numel() * depth() / 8, [&](int64_t begin, int64_t end) {
+    parallel_for(input_[0], upstream.numel() * depth() / 8, [&](int64_t begin, int64_t end) {
       const kernels::Scratch columns(band * depth() * element_size(type));
       for (int64_t first = begin * per_image; first < end * per_image; first += band) {
         const int64_t count = std::min(band, end * per_image - first);
-        const int64_t cleared = detail::ceil_div(first, per_image);
+        const int64_t cleared = ceil_div(first, per_image);
         std::memset(at(out, cleared * image_size), 0,
-                    (detail::ceil_div(first + count, per_image) - cleared) * image_size * element_size(type));
+                    (ceil_div(first + count, per_image) - cleared) * image_size * element_size(type));
         for (int64_t group = 0; group < (is_depthwise() ? 1 : groups_); ++group) {
           if (!is_depthwise()) {
             kernels::multiply(type, {.m = count,
@@ -163,22 +138,25 @@ class Convolution {
         }
       }
     });
-    return padded_ == input_ ? out : detail::copy_of(inner_part(out));
+    return padded_ == input_ ? out : copy_of(inner_part(out));
   }
 
+ private:
+  using Offsets = pool::Vector<int64_t>;
+
   Tensor inner_part(const Tensor& whole) const {
-    return detail::alias(whole, input_, whole.strides(),
+    return alias(whole, input_, whole.strides(),
                          window_.padding[0] * whole.strides()[2] + window_.padding[1] * whole.strides()[3]);
   }
 
   Tensor padded(const Tensor& x) const {
     // A kernel of one tap reads each element once, which would not repay a copy.
     if (padded_ == input_ && depth() == weight_[1] && !is_depthwise()) return x;
-    if (padded_ == input_) return detail::in_order(x, detail::channels_last());
-    Tensor whole = detail::allocate_images(padded_, x.dtype());
-    kernels::parallel_for(whole.nbytes(), whole.nbytes() / 16,
+    if (padded_ == input_) return in_order(x, channels_last());
+    Tensor whole = allocate_images(padded_, x.dtype());
+    parallel_for(whole.nbytes(), whole.nbytes() / 16,
                           [&](int64_t begin, int64_t end) { std::memset(data(whole) + begin, 0, end - begin); });
-    detail::copy_into(inner_part(whole), x);
+    copy_into(inner_part(whole), x);
     return whole;
   }
 
@@ -223,11 +201,49 @@ class Convolution {
   Shape padded_;
 };
 
+struct Conv {
+  static constexpr kinds::Bilinear kind{"conv"};
+  Convolution of;
+
+  Tensor run(const Tensor& x, const Tensor& weight, const Tensor& bias) const { return of.result(x, weight, bias); }
+  void transpose(ReverseStep& step) const;
+};
+
+struct ConvInputGradient {
+  static constexpr kinds::Bilinear kind{"conv_input_gradient"};
+  Convolution of;
+
+  Tensor run(const Tensor& grad, const Tensor& weight) const { return of.input_gradient(grad, weight); }
+  void transpose(ReverseStep& step) const;
+};
+
+struct ConvWeightGradient {
+  static constexpr kinds::Bilinear kind{"conv_weight_gradient"};
+  Convolution of;
+
+  Tensor run(const Tensor& x, const Tensor& grad) const { return of.weight_gradient(x, grad); }
+  void transpose(ReverseStep& step) const {
+    if (step.needs(0)) step.give(0, dispatch(ConvInputGradient{of}, step.input(1), step.grad()));
+    if (step.needs(1)) step.give(1, dispatch(Conv{of}, step.input(0), step.grad(), Tensor()));
+  }
+};
+
+void ConvInputGradient::transpose(ReverseStep& step) const {
+  if (step.needs(0)) step.give(0, dispatch(Conv{of}, step.grad(), step.input(1), Tensor()));
+  if (step.needs(1)) step.give(1, dispatch(ConvWeightGradient{of}, step.grad(), step.input(0)));
+}
+
+void Conv::transpose(ReverseStep& step) const {
+  if (step.needs(0)) step.give(0, dispatch(ConvInputGradient{of}, step.grad(), step.input(1)));
+  if (step.needs(1)) step.give(1, dispatch(ConvWeightGradient{of}, step.input(0), step.grad()));
+  if (step.needs(2)) step.give(2, sum(step.grad(), {0, 2, 3}));
+}
+
 Tensor convolve(const Tensor& x, const Tensor& weight, const Tensor& bias, int64_t spatial,
                 const ConvOptions& options) {
-  detail::require_same_floating(x, weight);
-  detail::require_same_floating(x, bias);
-  return detail::as_image_batch(x, spatial, [&](const Tensor& images) {
+  require_same_floating(x, weight);
+  require_same_floating(x, bias);
+  return as_image_batch(x, spatial, [&](const Tensor& images) {
     const int64_t groups = options.groups;
     require(weight.dim() == spatial + 2 && weight.numel() > 0 && groups > 0 && groups <= weight.size(0) &&
                 weight.size(0) % groups == 0 && weight.size(1) * groups == images.size(1),
@@ -238,7 +254,7 @@ Tensor convolve(const Tensor& x, const Tensor& weight, const Tensor& bias, int64
               weight.shape());
     }
     const Tensor kernel = spatial == 1 ? weight.unsqueeze(2) : weight;
-    return Convolution(images.shape(), kernel.shape(), options).result(images, kernel, bias);
+    return dispatch(Conv{{images.shape(), kernel.shape(), options}}, images, kernel, bias);
   });
 }
 

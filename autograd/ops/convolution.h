@@ -1,6 +1,6 @@
 #pragma once
 
-#include <backtape/autograd/ops/window.h>
+#include <backtape/autograd/ops/size2.h>
 
 namespace backtape {
 

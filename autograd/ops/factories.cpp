@@ -7,25 +7,27 @@
 namespace backtape {
 namespace {
 
+using namespace detail;
+
 /// Fills a gapless tensor.
 Tensor filled(Tensor result, Scalar value) {
   alignas(8) std::byte element[8];
-  value.store(result.dtype(), result.numel() == 1 ? detail::data(result) : element);
+  value.store(result.dtype(), result.numel() == 1 ? data(result) : element);
   if (result.numel() == 1) return result;
   const int64_t size = element_size(result.dtype());
-  kernels::parallel_for(result.numel(), result.nbytes() / 32, [&](int64_t begin, int64_t end) {
-    kernels::of(result.dtype()).copy(1, end - begin, {detail::data(result) + begin * size}, {element, 0, 0});
+  parallel_for(result.numel(), result.nbytes() / 32, [&](int64_t begin, int64_t end) {
+    kernels::of(result.dtype()).copy(1, end - begin, {data(result) + begin * size}, {element, 0, 0});
   });
   return result;
 }
 
 Tensor generated(int64_t count, DType type, const auto& value_at) {
-  Tensor result = detail::allocate({count}, type);
+  Tensor result = allocate({count}, type);
   if (count == 0) return result;
-  Scalar(value_at(0)).store(type, detail::data(result));  // the ends show whether all values fit
-  Scalar(value_at(count - 1)).store(type, detail::data(result));
+  Scalar(value_at(0)).store(type, data(result));  // the ends show whether all values fit
+  Scalar(value_at(count - 1)).store(type, data(result));
   with_type(type, [&]<class T>() {
-    T* const values = detail::data<T>(result);
+    T* const values = data<T>(result);
     for (int64_t i = 0; i < count; ++i) values[i] = static_cast<T>(value_at(i));
   });
   return result;
@@ -45,8 +47,8 @@ Literal::Literal(std::initializer_list<Literal> items) {
 Tensor tensor(const Literal& literal, std::optional<DType> type) {
   DType widest = literal.values.empty() ? kFloat32 : kBool;
   for (const Scalar& value : literal.values) widest = std::max(widest, value.dtype());
-  Tensor result = detail::allocate(literal.shape, type.value_or(widest));
-  std::byte* element = detail::data(result);
+  Tensor result = allocate(literal.shape, type.value_or(widest));
+  std::byte* element = data(result);
   for (const Scalar& value : literal.values) {
     value.store(result.dtype(), std::exchange(element, element + element_size(result.dtype())));
   }
@@ -54,15 +56,16 @@ Tensor tensor(const Literal& literal, std::optional<DType> type) {
 }
 
 Tensor full(const Shape& shape, Scalar value, std::optional<DType> type) {
-  return filled(detail::allocate(shape, type.value_or(value.dtype())), value);
+  return filled(allocate(shape, type.value_or(value.dtype())), value);
 }
 
+Tensor empty(const Shape& shape, DType type) { return allocate(shape, type); }
 Tensor zeros(const Shape& shape, DType type) { return full(shape, 0, type); }
 Tensor ones(const Shape& shape, DType type) { return full(shape, 1, type); }
 
 Tensor full_like(const Input& x, Scalar value) {
   const Tensor* const model[] = {&x};
-  return filled(detail::allocate_result(x.dtype(), model), value);
+  return filled(allocate_result(x.dtype(), model), value);
 }
 
 Tensor zeros_like(const Input& x) { return full_like(x, 0); }
@@ -101,7 +104,7 @@ Tensor linspace(double first, double last, int64_t count, DType type) {
 
 Tensor eye(int64_t size, DType type) {
   Tensor result = zeros({size, size}, type);
-  detail::copy_into(detail::alias(result, {size}, {size + 1}), ones({}, type));
+  copy_into(alias(result, {size}, {size + 1}), ones({}, type));
   return result;
 }
 

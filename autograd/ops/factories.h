@@ -21,6 +21,9 @@ class Literal {
 /// `tensor({{1.0, 2.0}, {3.0, 4.0}})`. Real numbers give float32 and integers int64, unless told.
 Tensor tensor(const Literal& literal, std::optional<DType> type = {});
 
+/// Elements that are not set yet.
+Tensor empty(const Shape& shape, DType type = kFloat32);
+
 /// Every element the same. `full` takes its type from the value, unless told.
 Tensor full(const Shape& shape, Scalar value, std::optional<DType> type = {});
 Tensor zeros(const Shape& shape, DType type = kFloat32);
@@ -45,9 +48,9 @@ Tensor eye(int64_t size, DType type = kFloat32);
 template <std::ranges::sized_range Range>
   requires Number<std::ranges::range_value_t<Range>>
 Tensor tensor(const Range& values) {
-  Tensor result = detail::allocate({std::ranges::size(values)}, dtype_of<std::ranges::range_value_t<Range>>);
+  Tensor result = empty({std::ranges::size(values)}, dtype_of<std::ranges::range_value_t<Range>>);
   with_type(result.dtype(), [&]<class T>() {
-    T* element = detail::data<T>(result);
+    T* element = result.mutable_data_ptr<T>();
     for (const auto value : values) *element++ = static_cast<T>(value);
   });
   return result;

@@ -1,7 +1,6 @@
 #include <backtape/autograd/ops.h>
 #include <backtape/autograd/ops/raw.h>
 #include <backtape/autograd/region.h>
-#include <backtape/autograd/shard.h>
 
 #include <algorithm>
 #include <cstring>
@@ -9,18 +8,17 @@
 namespace backtape {
 namespace {
 
-using detail::AroundAxis;
-using detail::data;
+using namespace detail;
 
 Tensor select_slices(const Tensor& x, int64_t axis, const Tensor& indices) {
-  const Tensor source = detail::row_major(x);
+  const Tensor source = row_major(x);
   const AroundAxis around(x.shape(), axis);
   const int64_t count = indices.numel();
   const int64_t* const index = data<int64_t>(indices);
-  Tensor result = detail::allocate(x.shape().with(axis, count), x.dtype());
+  Tensor result = allocate(x.shape().with(axis, count), x.dtype());
   with_type(x.dtype(), [&]<class T>() {
     const int64_t slices = result.numel() == 0 ? 0 : around.outer * count;
-    kernels::parallel_for(slices, slices * 4 + result.nbytes() / 16, [&](int64_t begin, int64_t end) {
+    parallel_for(slices, slices * 4 + result.nbytes() / 16, [&](int64_t begin, int64_t end) {
       const T* plane = data<T>(source) + begin / count * around.length * around.inner;
       T* to = data<T>(result) + begin * around.inner;
       for (int64_t left = end - begin, i = begin % count; left > 0; --left, to += around.inner) {
@@ -47,13 +45,13 @@ Tensor elements_at(const Tensor& x, int64_t axis, const Tensor& indices, const S
     offsets = offsets +
               (arange(shape[other]) * x.strides()[other]).reshape(Shape::filled(x.dim(), 1).with(other, shape[other]));
   }
-  const Tensor memory = detail::alias(x, {detail::extent(x.shape(), x.strides())}, {1});
-  return detail::alias(select_slices(memory, 0, detail::row_major(offsets)), shape, detail::contiguous_strides(shape));
+  const Tensor memory = alias(x, {extent(x.shape(), x.strides())}, {1});
+  return alias(select_slices(memory, 0, row_major(offsets)), shape, contiguous_strides(shape));
 }
 
 /// Each thread owns some of the target's slices and walks all the indices, so sums keep their order.
 void add_slices(const Tensor& target, int64_t axis, const Tensor& indices, const Tensor& source) {
-  const Tensor terms = detail::row_major(source);
+  const Tensor terms = row_major(source);
   const AroundAxis around(target.shape(), axis);
   const int64_t count = indices.numel();
   const int64_t* const index = data<int64_t>(indices);
@@ -61,10 +59,10 @@ void add_slices(const Tensor& target, int64_t axis, const Tensor& indices, const
   with_type(target.dtype(), [&]<class T>() {
     T* const sums = data<T>(target);
     const T* const slices = data<T>(terms);
-    kernels::parallel_for(around.outer * around.length, source.numel() / 2, [=](int64_t begin, int64_t end) {
+    parallel_for(around.outer * around.length, source.numel() / 2, [=](int64_t begin, int64_t end) {
       // An index serves a few planes at once, so that most addresses wait for no load.
       constexpr int64_t kBand = 8;
-      const int64_t planes = detail::ceil_div(end, around.length);
+      const int64_t planes = ceil_div(end, around.length);
       for (int64_t band = begin / around.length; band < planes; band += kBand) {
         for (int64_t i = 0; i < count; ++i) {
           for (int64_t plane = band, place = index[i]; plane < std::min(band + kBand, planes); ++plane) {
@@ -87,7 +85,7 @@ void add_slices(const Tensor& target, int64_t axis, const Tensor& indices, const
 /// Calls `visit(place in the indexed array, place in the index)` for each index; both lie in one order.
 void for_each_index(const Tensor& indices, AroundAxis around, int64_t length, const auto& visit) {
   const int64_t* const index = data<int64_t>(indices);
-  kernels::parallel_for(around.outer * around.inner, 3 * indices.numel(), [=](int64_t begin, int64_t end) {
+  parallel_for(around.outer * around.inner, 3 * indices.numel(), [=](int64_t begin, int64_t end) {
     if (around.inner == 1) {  // the common last axis
       for (int64_t plane = begin; plane < end; ++plane) {
         for (int64_t at = plane * around.length; at < (plane + 1) * around.length; ++at)
@@ -109,13 +107,13 @@ void for_each_index(const Tensor& indices, AroundAxis around, int64_t length, co
 }
 
 Tensor gathered(const Tensor& x, int64_t axis, const Tensor& indices) {
-  if (!detail::is_dense(x) && are_few(indices.numel(), x)) return elements_at(x, axis, indices, indices.shape());
+  if (!is_dense(x) && are_few(indices.numel(), x)) return elements_at(x, axis, indices, indices.shape());
   // Either x or the indices must be copied into the other's memory order, and the smaller one is.
-  const Shape order = are_few(indices.numel(), x) ? detail::memory_order(x.shape(), x.strides())
-                                                  : detail::order_with_last(x.dim(), x.dim() - 1);
-  const Tensor source = detail::in_order(x, order);
-  const Tensor places = detail::in_order(indices, order);
-  Tensor result = detail::allocate(indices.shape(), detail::strides_in_order(indices.shape(), order), x.dtype());
+  const Shape order = are_few(indices.numel(), x) ? memory_order(x.shape(), x.strides())
+                                                  : order_with_last(x.dim(), x.dim() - 1);
+  const Tensor source = in_order(x, order);
+  const Tensor places = in_order(indices, order);
+  Tensor result = allocate(indices.shape(), strides_in_order(indices.shape(), order), x.dtype());
   Shape in_memory;
   for (const int64_t next : order) in_memory.push_back(indices.shape()[next]);
   const AroundAxis around(in_memory, std::ranges::find(order, axis) - order.begin());
@@ -138,136 +136,147 @@ Tensor corner(const Tensor& x, const Tensor& index, int64_t except) {
   return part;
 }
 
-/// Zeros that take no memory until they are copied.
-Tensor lazy_zeros(const Shape& shape, DType type) { return zeros({}, type).expand(shape); }
+struct CheckIndices {
+  static constexpr kinds::Effect kind{"check_indices"};
+  int64_t size;
+  const char* noun;
 
-/// The backward rule of `index_select`. A few slices of a long axis are given one by one, as those of x[i] are.
-void give_slices(BackwardStep& step, const Shape& shape, int64_t axis, const Tensor& index) {
-  const Tensor& grad = step.grad();
-  if (index.numel() == 0 || index.numel() * (grad.numel() / index.numel() + 1024) > shape.numel() / 4) {
-    return step.give(0, index_add(lazy_zeros(shape, grad.dtype()), axis, index, grad));
-  }
-  const Shape strides = detail::contiguous_strides(shape);
-  for (int64_t i = 0; i < index.numel(); ++i) {
-    const detail::Region slice{
-        shape, {}, shape.without(axis), strides.without(axis), data<int64_t>(index)[i] * strides[axis]};
-    detail::give_part(step, 0, {slice, select(grad, axis, i)});
-  }
-}
-
-void require_same_type(const Tensor& x, const Tensor& source) {
-  require(x.dtype() == source.dtype(), "cannot add {} {} into {} {}", source.dtype(), source.shape(), x.dtype(),
-          x.shape());
-}
-
-}  // namespace
-
-Tensor detail::checked_indices(const Tensor& index, int64_t size, const char* noun) {
-  require(index.dtype() == kInt64 || index.dtype() == kUInt8, "each {} must be an integer, and the {} tensor is {}",
-          noun, index.shape(), index.dtype());
-  Tensor indices = row_major(index.to(kInt64));
+  Tensor run(const Tensor& index) const {
+    Tensor indices = row_major(index);
   // The top bit of either number marks a fault. A loop without branches is vectorized.
   std::uint64_t faults = 0;
   const std::span<const int64_t> values = indices.span<int64_t>();
   for (const std::uint64_t value : values) faults |= value | (size - 1 - value);
   if (faults >> 63 != 0) {
     fail("{} {} is out of range: it must be at least 0 and below {}", noun,
-         *std::ranges::find_if(values, [size](int64_t value) { return value < 0 || value >= size; }), size);
+         *std::ranges::find_if(values, [this](int64_t value) { return value < 0 || value >= size; }), size);
   }
   return indices;
 }
+};
 
-Tensor index_select(const Input& x, Axis axis, const Tensor& index) {
-  const OpScope scope("index_select", x.where);
-  axis = detail::wrap_axis(axis, x.shape());
-  require(index.dim() <= 1, "the index into {} must have one axis, and has the shape {}", x.shape(), index.shape());
-  const Tensor indices = detail::checked_indices(index, x.shape()[axis]);
-  const Shape shape = x.shape().with(axis, indices.numel());
-  Tensor result =
-      x.is_contiguous() || !are_few(shape.numel(), x)
-          ? select_slices(x, axis, indices)
-          : elements_at(x, axis, indices.reshape(Shape::filled(x.dim(), 1).with(axis, indices.numel())), shape);
-  return detail::record_builtin(
-      "index_select", detail::computed_from(index, std::move(result)), {&x},
-      [axis, whole = x.shape(), index = save(indices)](BackwardStep& step) { give_slices(step, whole, axis, *index); });
-}
+struct IndexSelect {
+  static constexpr kinds::Linear kind{"index_select", kSecond};
+  int64_t axis;
 
-Tensor index_add(const Input& x, Axis axis, const Tensor& index, const Tensor& source) {
-  const OpScope scope("index_add", x.where);
-  axis = detail::wrap_axis(axis, x.shape());
-  require(index.dim() <= 1 && source.shape() == x.shape().with(axis, index.numel()),
-          "a source of shape {} and an index of {} do not fit axis {} of {}", source.shape(), index.shape(), axis,
-          x.shape());
-  require_same_type(x, source);
-  const Tensor indices = detail::checked_indices(index, x.shape()[axis]);
-  Tensor result = detail::row_major_copy(x);
-  add_slices(result, axis, indices, source);
-  return detail::record_builtin(
-      "index_add", std::move(result), wrt(x, detail::unchanged),
-      wrt(source, [axis, index = save(indices)](const Tensor& grad) { return index_select(grad, axis, *index); }));
-}
-
-Tensor gather(const Input& x, Axis axis, const Tensor& index) {
-  const OpScope scope("gather", x.where);
-  axis = detail::wrap_axis(axis, x.shape());
-  const Tensor part = corner(x, index, axis);
-  const Tensor indices = detail::checked_indices(index, x.shape()[axis]);
-  return detail::record_builtin("gather", detail::computed_from(index, gathered(part, axis, indices)),
-                                wrt(part, [axis, shape = part.shape(), index = save(indices)](const Tensor& grad) {
-                                  return scatter_add(lazy_zeros(shape, grad.dtype()), axis, *index, grad);
-                                }));
-}
-
-Tensor scatter_add(const Input& x, Axis axis, const Tensor& index, const Tensor& source) {
-  const OpScope scope("scatter_add", x.where);
-  axis = detail::wrap_axis(axis, x.shape());
-  require_same_type(x, source);
-  if (const Tensor part = corner(x, index, axis); part.shape() != x.shape()) {
-    Tensor whole = x.clone();
-    corner(whole, index, axis).copy_(scatter_add(part, axis, index, source));
-    return whole;
+  Tensor run(const Tensor& x, const Tensor& index) const {
+    const Shape shape = x.shape().with(axis, index.numel());
+    if (x.is_contiguous() || !are_few(shape.numel(), x)) return select_slices(x, axis, index);
+    return elements_at(x, axis, index.reshape(Shape::filled(x.dim(), 1).with(axis, index.numel())), shape);
   }
-  const Tensor used = corner(source, index, -1);
-  const Tensor terms = detail::row_major(used);
-  const Tensor indices = detail::checked_indices(index, x.shape()[axis]);
-  Tensor result = detail::row_major_copy(x);
-  with_type(x.dtype(), [&]<class T>() {
-    for_each_index(indices, {indices.shape(), axis}, x.shape()[axis],
-                   [from = data<T>(terms), to = data<T>(result)](int64_t place, int64_t at) {
-                     to[place] = static_cast<T>(to[place] + from[at]);
-                   });
+  void transpose(ReverseStep& step) const {
+    const Tensor& grad = step.grad();
+    const Shape& shape = step.input_shape(0);
+    const Tensor index = step.input(1);
+    if (is_transforming() || index.numel() == 0 || index.numel() * (grad.numel() / index.numel() + 1024) > shape.numel() / 4) {
+      return step.give(0, index_add(lazy_zeros(shape, grad.dtype()), axis, index, grad));
+    }
+    // A few slices of a long axis are given one by one, as those of x[i] are.
+    const Shape strides = contiguous_strides(shape);
+    for (int64_t i = 0; i < index.numel(); ++i) {
+      const Region slice{shape, {}, shape.without(axis), strides.without(axis), data<int64_t>(index)[i] * strides[axis]};
+      step.give_part(0, {slice, select(grad, axis, i)});
+    }
+  }
+};
+
+struct IndexAdd {
+  static constexpr kinds::Linear kind{"index_add", kSecond};
+  int64_t axis;
+
+  Tensor run(const Tensor& x, const Tensor& index, const Tensor& source) const {
+    Tensor result = row_major_copy(x);
+    add_slices(result, axis, index, source);
+    return result;
+  }
+  void transpose(ReverseStep& step) const {
+    if (step.needs(2)) step.give(2, dispatch(IndexSelect{axis}, step.grad(), step.input(1)));
+    step.give(0, step.grad());
+  }
+};
+
+struct Gather {
+  static constexpr kinds::Linear kind{"gather", kSecond};
+  int64_t axis;
+
+  Tensor run(const Tensor& x, const Tensor& index) const { return gathered(x, axis, index); }
+  void transpose(ReverseStep& step) const {
+    step.give(0, scatter_add(lazy_zeros(step.input_shape(0), step.grad().dtype()), axis, step.input(1), step.grad()));
+  }
+};
+
+struct ScatterAdd {
+  static constexpr kinds::Linear kind{"scatter_add", kSecond};
+  int64_t axis;
+
+  Tensor run(const Tensor& x, const Tensor& index, const Tensor& source) const {
+    const Tensor terms = row_major(source);
+    Tensor result = row_major_copy(x);
+    with_type(x.dtype(), [&]<class T>() {
+      for_each_index(index, {index.shape(), axis}, x.shape()[axis],
+                     [from = data<T>(terms), to = data<T>(result)](int64_t place, int64_t at) {
+                       to[place] = static_cast<T>(to[place] + from[at]);
+                     });
+    });
+    return result;
+  }
+  void transpose(ReverseStep& step) const {
+    if (step.needs(2)) step.give(2, dispatch(Gather{axis}, step.grad(), step.input(1)));
+    step.give(0, step.grad());
+  }
+};
+
+struct ScaledRows {
+  static constexpr kinds::Constant kind{"scaled_rows"};
+  DType type;
+  double scale;
+
+  Tensor run(const Tensor& x, const Tensor& picks) const {
+    Tensor result = allocate(x.shape().with(0, picks.numel()), type);
+  const int64_t width = x.shape().without(0).numel();
+  const int64_t row_bytes = width * element_size(x.dtype());
+  const kernels::MapKernel convert = kernels::of(x.dtype()).scale_to[type];
+  const auto row = [&](int64_t i) { return data(x) + data<int64_t>(picks)[i] * row_bytes; };
+  parallel_for(picks.numel(), picks.numel() * (100 + width / 4), [&](int64_t begin, int64_t end) {
+    // Shuffled rows come from main memory, so each is asked for well before its turn.
+    constexpr int64_t kRowsAhead = 4;
+    for (int64_t i = begin - kRowsAhead; i < end; ++i) {
+      for (int64_t at = 0; i + kRowsAhead < end && at < std::min<int64_t>(row_bytes + 63, 1024); at += 64) {
+        __builtin_prefetch(row(i + kRowsAhead) + std::min(at, row_bytes));
+      }
+      if (i < begin) continue;
+      const void* const from = row(i);
+      convert(width, data(result) + i * width * element_size(type), &from, scale);
+    }
   });
-  return detail::record_builtin(
-      "scatter_add", std::move(result), wrt(x, detail::unchanged),
-      wrt(used, [axis, index = save(indices)](const Tensor& grad) { return gather(grad, axis, *index); }));
-}
+    return result;
+  }
+};
 
-Tensor embedding(const Input& indices, const Tensor& weight) {
-  const OpScope scope("embedding", indices.where);
-  require(weight.dim() == 2, "the weight has the shape {}, not [count, width]", weight.shape());
-  return index_select(weight, 0, indices.flatten()).reshape(indices.shape().inserted(indices.dim(), weight.size(1)));
-}
+struct OneHot {
+  static constexpr kinds::Constant kind{"one_hot"};
+  int64_t classes;
 
-Tensor one_hot(const Input& labels, int64_t classes) {
-  const OpScope scope("one_hot", labels.where);
-  if (classes < 0) classes = amax(labels).item<int64_t>() + 1;
-  const Tensor indices = detail::checked_indices(labels, classes, "label");
-  Tensor result = detail::computed_from(labels, zeros(labels.shape().inserted(labels.dim(), classes), kInt64));
-  for (int64_t i = 0; i < indices.numel(); ++i) data<int64_t>(result)[i * classes + data<int64_t>(indices)[i]] = 1;
-  return result;
-}
+  Tensor run(const Tensor& labels) const {
+    Tensor result = zeros(labels.shape().inserted(labels.dim(), classes), kInt64);
+    for (int64_t i = 0; i < labels.numel(); ++i) data<int64_t>(result)[i * classes + data<int64_t>(labels)[i]] = 1;
+    return result;
+  }
+};
 
-Tensor nonzero(const Input& x) {
-  const OpScope scope("nonzero", x.where);
-  const Tensor mask = detail::row_major(x.to(kBool));
+struct Nonzero {
+  static constexpr kinds::Constant kind{"nonzero"};
+
+  static Tensor run(const Tensor& x) {
+  const Tensor mask = row_major(x);
   const std::span<const bool> flags = mask.span<bool>();
   const int64_t count = std::ranges::count(flags, true);
   // One spare place lets the loop write before it knows whether to keep, which spares a branch.
-  const Tensor places = detail::allocate({count + 1}, kInt64);
+  const Tensor places = allocate({count + 1}, kInt64);
   auto* next = data<int64_t>(places);
   for (int64_t i = 0; i < mask.numel(); next += static_cast<int>(flags[i++])) *next = i;
-  if (x.dim() == 1) return detail::alias(places, {count, 1}, {1, 1});
-  Tensor result = detail::allocate({count, x.dim()}, kInt64);
+  if (x.dim() == 1) return alias(places, {count, 1}, {1, 1});
+  Tensor result = allocate({count, x.dim()}, kInt64);
   // The coordinates move on like an odometer, which divides only when a wheel overflows.
   const Shape& sizes = x.shape();
   Shape wheels = Shape::filled(x.dim(), 0);
@@ -285,6 +294,80 @@ Tensor nonzero(const Input& x) {
     out += sizes.size();
   }
   return result;
+}
+};
+
+void require_same_type(const Tensor& x, const Tensor& source) {
+  require(x.dtype() == source.dtype(), "cannot add {} {} into {} {}", source.dtype(), source.shape(), x.dtype(),
+          x.shape());
+}
+
+}  // namespace
+
+Tensor checked_indices(const Tensor& index, int64_t size, const char* noun) {
+  require(index.dtype() == kInt64 || index.dtype() == kUInt8, "each {} must be an integer, and the {} tensor is {}",
+          noun, index.shape(), index.dtype());
+  return dispatch(CheckIndices{size, noun}, index.to(kInt64));
+}
+
+Tensor index_select(const Input& x, Axis axis, const Tensor& index) {
+  const OpScope scope("index_select", x.where);
+  axis = wrap_axis(axis, x.shape());
+  require(index.dim() <= 1, "the index into {} must have one axis, and has the shape {}", x.shape(), index.shape());
+  return dispatch(IndexSelect{axis}, x, checked_indices(index, x.shape()[axis]));
+}
+
+Tensor index_add(const Input& x, Axis axis, const Tensor& index, const Tensor& source) {
+  const OpScope scope("index_add", x.where);
+  axis = wrap_axis(axis, x.shape());
+  require(index.dim() <= 1 && source.shape() == x.shape().with(axis, index.numel()),
+          "a source of shape {} and an index of {} do not fit axis {} of {}", source.shape(), index.shape(), axis,
+          x.shape());
+  require_same_type(x, source);
+  return dispatch(IndexAdd{axis}, x, checked_indices(index, x.shape()[axis]), source);
+}
+
+Tensor gather(const Input& x, Axis axis, const Tensor& index) {
+  const OpScope scope("gather", x.where);
+  axis = wrap_axis(axis, x.shape());
+  const Tensor part = corner(x, index, axis);
+  return dispatch(Gather{axis}, part, checked_indices(index, x.shape()[axis]));
+}
+
+Tensor scatter_add(const Input& x, Axis axis, const Tensor& index, const Tensor& source) {
+  const OpScope scope("scatter_add", x.where);
+  axis = wrap_axis(axis, x.shape());
+  require_same_type(x, source);
+  if (const Tensor part = corner(x, index, axis); part.shape() != x.shape()) {
+    Tensor whole = x.clone();
+    corner(whole, index, axis).copy_(scatter_add(part, axis, index, source));
+    return whole;
+  }
+  const Tensor used = corner(source, index, -1);
+  return dispatch(ScatterAdd{axis}, x, checked_indices(index, x.shape()[axis]), used);
+}
+
+Tensor scaled_rows(const Input& x, const Tensor& rows, DType type, double scale) {
+  const OpScope scope("scaled_rows", x.where);
+  require(is_floating(type) && !is_tracked(x), "takes a tensor without a gradient, and gives a float type");
+  return dispatch(ScaledRows{type, scale}, x.contiguous(), checked_indices(rows, x.size(0), "row"));
+}
+
+Tensor embedding(const Input& indices, const Tensor& weight) {
+  const OpScope scope("embedding", indices.where);
+  require(weight.dim() == 2, "the weight has the shape {}, not [count, width]", weight.shape());
+  return index_select(weight, 0, indices.flatten()).reshape(indices.shape().inserted(indices.dim(), weight.size(1)));
+}
+
+Tensor one_hot(const Input& labels, int64_t classes) {
+  const OpScope scope("one_hot", labels.where);
+  if (classes < 0) classes = amax(labels).item<int64_t>() + 1;
+  return dispatch(OneHot{classes}, checked_indices(labels, classes, "label"));
+}
+
+Tensor nonzero(const Input& x) {
+  const OpScope scope("nonzero", x.where);
+  return dispatch(Nonzero{}, x.to(kBool));
 }
 
 Tensor masked_select(const Input& x, const Tensor& mask) {

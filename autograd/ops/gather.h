@@ -28,9 +28,10 @@ Tensor nonzero(const Input& x);
 /// The elements where the bool `mask` holds, as a vector.
 Tensor masked_select(const Input& x, const Tensor& mask);
 
-namespace detail {
-/// The indices as contiguous int64, once each is known to lie in [0, size).
+/// The indices as contiguous int64, once each is known to lie in [0, size). The error calls one a `noun`.
 Tensor checked_indices(const Tensor& index, int64_t size, const char* noun = "index");
-}  // namespace detail
+
+/// `index_select(x, 0, rows).to(type) * scale` in one pass, for a float type. It has no gradient.
+Tensor scaled_rows(const Input& x, const Tensor& rows, DType type, double scale);
 
 }  // namespace backtape

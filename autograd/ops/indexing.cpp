@@ -1,10 +1,12 @@
-#include <backtape/autograd/kernels/pool.h>
 #include <backtape/autograd/ops.h>
+#include <backtape/autograd/storage.h>
 
 #include <algorithm>
 
 namespace backtape {
 namespace {
+
+using namespace detail;
 
 /// A tensor of indices for one axis.
 struct Pick {
@@ -22,7 +24,7 @@ void add_picks(pool::Vector<Pick>& picks, const Tensor& x, int64_t axis, const T
     require(!is_floating(index.dtype()), "an index tensor must be int64 or bool, and is {}", index.dtype());
     const Tensor wide = index.to(kInt64);
     const int64_t size = x.shape()[axis];
-    picks.push_back({axis, detail::checked_indices(where(wide < 0 && wide >= -size, wide + size, wide), size)});
+    picks.push_back({axis, checked_indices(where(wide < 0 && wide >= -size, wide + size, wide), size)});
     return;
   }
   require(index.dim() > 0 && index.shape() == x.shape().part(axis, axis + index.dim()),
@@ -93,7 +95,7 @@ Tensor Tensor::operator[](std::initializer_list<Index> indices) const& {
   const bool is_view_in_pytorch = std::ranges::all_of(picks, [](const Pick& pick) { return pick.index.dim() == 0; });
   result = apply_picks(result, std::move(picks));
   result.impl().storage->picked = true;
-  if (is_view_in_pytorch) detail::stand_in_for_view(result, *this);
+  if (is_view_in_pytorch) stand_in_for_view(result, *this);
   return result;
 }
 

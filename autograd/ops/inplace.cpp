@@ -8,12 +8,12 @@
 namespace backtape {
 namespace {
 
-using detail::data;
+using namespace detail;
 using kernels::Binary;
 
 void require_distinct_elements(const Tensor& x) {
   if (x.is_contiguous()) return;
-  const Shape order = detail::memory_order(x.shape(), x.strides());
+  const Shape order = memory_order(x.shape(), x.strides());
   int64_t covered = 1;
   for (int64_t i = x.dim() - 1; i >= 0; --i) {
     if (x.shape()[order[i]] == 1) continue;
@@ -23,72 +23,66 @@ void require_distinct_elements(const Tensor& x) {
   }
 }
 
-/// The values, copied if writing to `target` could change them before they are read.
-Tensor safe_from(const Tensor& target, const Tensor& values) {
-  const auto end_of = [](const Tensor& x) {
-    return data(x) + detail::extent(x.shape(), x.strides()) * element_size(x.dtype());
-  };
-  const bool overlap = std::less<>()(data(target), end_of(values)) && std::less<>()(data(values), end_of(target));
-  return overlap ? detail::copy_of(values) : values;
-}
+/// Writes over all of its first input, whose memory the result takes over.
+struct Assign {
+  static constexpr kinds::Elementwise kind{"copy_"};
+
+  static Tensor run(const Tensor& target, const Tensor& values) { return write_into(target, values), alias(target); }
+  static Tensor partial(size_t input, const Tensor& g, const Call& /*call*/) { return input == 0 ? zeros_like(g) : g; }
+};
 
 Tensor base_of(const Tensor& x) { return x.impl().base ? Tensor(x.impl().base) : x; }
 
-bool must_record(const Tensor& target, const Tensor& values) {
-  return is_grad_enabled() && is_floating(target.dtype()) &&
-         (detail::needs_gradient(values) || base_of(target).requires_grad());
+/// Whether the tape or a transform must see a write.
+bool is_followed(const Tensor& target, const Tensor& values) {
+  if (is_transforming() && (is_wrapped(values) || is_wrapped(base_of(target)))) return true;
+  return is_grad_enabled() && is_floating(target.dtype()) && (needs_gradient(values) || base_of(target).requires_grad());
 }
 
-void take_history(const Tensor& target, const Tensor& carrier) {
-  detail::TensorImpl& impl = target.impl();
-  detail::Watch* const old = impl.edge.entry ? impl.edge.entry->outputs()[impl.edge.output].watch.get() : nullptr;
-  const bool retains_grad = old != nullptr && std::exchange(old->keeps_grad, false);
-  const Tensor retained = target.grad();
-  impl.edge = carrier.impl().edge;
-  impl.requires_grad = carrier.requires_grad();
-  impl.partial |= carrier.impl().partial;
-  if (retains_grad) target.retain_grad(), target.set_grad(retained);
-}
-
-void require_recordable(const Tensor& target) {
+void require_followable(const Tensor& target) {
   const Tensor base = base_of(target);
   require(!base.impl().edge.entry || !base.is_leaf(),
-          "cannot change a leaf that has gradients, or a view of one, while recording; use a NoGradGuard");
-  require(target.requires_grad() || !base.requires_grad() || target.impl().rewrites != base.impl().rewrites,
+          "cannot change a leaf that has gradients, or a view of one, {}",
+          is_grad_enabled() ? "while recording; use a NoGradGuard" : "to a tensor of a transform; assign the handle");
+  const bool was_left_out =
+      (is_grad_enabled() && base.requires_grad() && !target.requires_grad()) || (is_wrapped(base) && !is_wrapped(target));
+  require(!was_left_out || target.impl().rewrites != base.impl().rewrites,
           "cannot change a view that was taken under a NoGradGuard while recording");
   require_distinct_elements(base);
 }
 
-/// Gives the target, and its base if it is a view, a history in which `values` replace the old elements.
-void rewrite_history(const Tensor& target, const Tensor& values) {
-  const Tensor base = base_of(target);
-  if (target.impl().base) {
-    const detail::Region region{base.shape(), base.strides(), target.shape(), target.strides(),
-                                (data(target) - data(base)) / element_size(target.dtype())};
-    take_history(base, detail::record_builtin("copy_", base.detach(), {&base, &values}, [region](BackwardStep& step) {
-                   if (step.needs(1)) step.give(1, read_region(step.grad(), region));
-                   if (step.needs(0)) step.give(0, cleared(step.grad(), region));
-                 }));
-    take_history(target, detail::record_builtin("view", target.detach(), {&base}, detail::RegionRule{region}));
-  } else {
-    take_history(base, detail::record_builtin("copy_", base.detach(),
-                                              wrt(base, [](const Tensor& grad) { return zeros_like(grad); }),
-                                              wrt(values, detail::unchanged)));
-  }
-  target.impl().rewrites = ++base.impl().rewrites;
+/// Makes every handle to the target stand for `result`, which has the same elements.
+void become(const Tensor& target, const Tensor& result) {
+  TensorImpl& impl = target.impl();
+  impl.wrapper = result.impl().wrapper;
+  impl.sharded |= result.impl().sharded;
+  if (!is_grad_enabled()) return;
+  GradState* const old = impl.edge.entry ? impl.edge.entry->outputs()[impl.edge.output].state.get() : nullptr;
+  const bool retains_grad = old != nullptr && std::exchange(old->keeps_grad, false);
+  const Tensor retained = target.grad();
+  impl.set_history(result.impl().edge);
+  if (retains_grad) target.retain_grad(), target.set_grad(retained);
 }
 
 void write(const Tensor& target, const Tensor& values) {
   require_distinct_elements(target);
-  const bool recorded = must_record(target, values);
-  if (recorded) require_recordable(target);
-  target.begin_change();
-  detail::copy_into(target, safe_from(target, values));
-  if (recorded) rewrite_history(target, values);
+  if (!is_followed(target, values)) return begin_change(target), write_into(target, values);
+  require_followable(target);
+  begin_change(target);
+  const Tensor base = base_of(target);
+  if (target.impl().base) {
+    const Region region{base.shape(), base.strides(), target.shape(), target.strides(),
+                        (data(target) - data(base)) / element_size(target.dtype())};
+    become(base, overwritten(base, region, values, true));
+    become(target, view_region(base, region));
+  } else {
+    become(base, dispatch(Assign{}, base, values));
+  }
+  target.impl().rewrites = ++base.impl().rewrites;
 }
 
 void require_view(const Tensor& temporary) {
-  require(!temporary.is_sole_owner(),
+  require(!is_sole_owner(temporary),
           "the left side is a temporary copy, so the change would be lost. Indexing by a tensor copies: use "
           "masked_fill_, where, index_add or scatter_add");
 }
@@ -105,21 +99,21 @@ const Tensor& unless_picked(const Tensor& temporary, const char* name, Location 
 void update(const char* name, Binary op, Tensor (*compute)(const Operand&, const Operand&), const Tensor& target,
             const Operand& operand) {
   const OpScope scope(name, operand.where);
-  DType type = detail::result_type(target, operand);
-  if (op == Binary::Div) type = detail::floating_for(type);
+  DType type = result_type(target, operand);
+  if (op == Binary::Div) type = floating_for(type);
   require(is_floating(target.dtype()) || type == target.dtype() || (type == kInt64 && target.dtype() == kUInt8),
           "the result is {}, which the {} {} tensor cannot hold", type, target.dtype(), target.shape());
-  const detail::Promoted value(operand, type);
-  if (must_record(target, *value)) {
+  const Promoted value(operand, type);
+  if (is_followed(target, *value)) {
     // Products save their operands, which the write would spoil.
     const bool saves = op == Binary::Mul || op == Binary::Div;
-    const bool shared = (*value).impl().storage.get() == target.impl().storage.get();
+    const bool shared = share_storage(*value, target);
     return write(target, compute(saves ? target.clone() : target, saves && shared ? (*value).clone() : *value));
   }
   if (type != target.dtype() || type == kBool) return write(target, compute(target, *value));
   require_distinct_elements(target);
-  target.begin_change();
-  detail::map_into(target, {kernels::of(type).binary[op]}, target, safe_from(target, *value));
+  begin_change(target);
+  map_into(target, {kernels::of(type).binary[op]}, target, safe_from(target, *value));
 }
 
 }  // namespace

@@ -1,91 +1,150 @@
-#include <backtape/autograd/kernels/pool.h>
 #include <backtape/autograd/ops.h>
 #include <backtape/autograd/ops/raw.h>
 
 #include <algorithm>
 #include <cstring>
-#include <numeric>
 
 namespace backtape {
 namespace {
 
-/// x with zeros above a diagonal, or below it.
-Tensor triangle(const char* name, const Input& x, int64_t diagonal, bool lower) {
-  const OpScope scope(name, x.where);
-  require(x.dim() >= 2, "needs a matrix or a batch of them, and got {}", x.shape());
-  const int64_t rows = x.size(-2);
-  const int64_t columns = x.size(-1);
-  const int64_t size = element_size(x.dtype());
-  diagonal = std::clamp(diagonal, -rows, columns);
-  Tensor result = detail::row_major_copy(x);
-  kernels::parallel_for(columns == 0 ? 0 : x.numel() / columns, x.numel() / 8, [&](int64_t begin, int64_t end) {
-    for (int64_t row = begin; row < end; ++row) {
-      const int64_t edge = std::clamp<int64_t>(row % rows + diagonal + (lower ? 1 : 0), 0, columns);
-      std::memset(detail::data(result) + (row * columns + (lower ? edge : 0)) * size, 0,
-                  (lower ? columns - edge : edge) * size);
+using namespace detail;
+
+struct Cat {
+  static constexpr kinds::Linear kind{"cat"};
+  int64_t axis;
+  DType type;
+  pool::Vector<int64_t> starts;  // and the end
+
+  Tensor run(Inputs parts) const {
+    const Tensor& first = *parts[0];
+    const Shape shape = first.shape().with(axis, starts.back());
+    Tensor result = allocate(shape, strides_in_order(shape, memory_order(first.shape(), first.strides())), type);
+    for (size_t i = 0; i < parts.size(); ++i) {
+      if (parts[i]->numel() == 0) continue;
+      copy_into(alias(result, parts[i]->shape(), result.strides(), starts[i] * result.strides()[axis]), *parts[i]);
     }
-  });
-  return detail::record_builtin(name, std::move(result),
-                                wrt(x, [=](const Tensor& grad) { return triangle(name, grad, diagonal, lower); }));
-}
-
-pool::Vector<Tensor> parts_of(const Tensor& x, std::span<const int64_t> sizes, int64_t axis) {
-  axis = detail::wrap_axis(axis, x.shape());
-  pool::Vector<Tensor> parts;
-  parts.reserve(sizes.size());
-  int64_t start = 0;
-  for (const int64_t size : sizes) {
-    require(size >= 0 && size <= x.shape()[axis] - start, "a part of size {} at {} does not fit axis {} of {}", size,
-            start, axis, x.shape());
-    parts.push_back(detail::view(x, x.shape().with(axis, size), x.strides(), size > 0 ? start * x.strides()[axis] : 0));
-    start += size;
+    return result;
   }
-  require(start == x.shape()[axis], "the sizes add up to {}, which is not axis {} of {}", start, axis, x.shape());
-  const Tensor* const inputs[] = {&x};
-  detail::record_builtin_many("split", parts, inputs, [axis, count = parts.size()](BackwardStep& step) {
-    pool::Vector<Tensor> grads(count);
-    for (size_t i = 0; i < count; ++i) grads[i] = step.grad(i);
-    step.give(0, cat(grads, axis));
-  });
-  return parts;
-}
+  void transpose(ReverseStep& step) const {
+    for (size_t i = 0; i < step.input_count(); ++i) {
+      if (step.needs(i)) step.give(i, slice(step.grad(), axis, starts[i], starts[i + 1]));
+    }
+  }
+};
 
-std::vector<Tensor> as_vector(pool::Vector<Tensor> parts) {
-  return {std::make_move_iterator(parts.begin()), std::make_move_iterator(parts.end())};
-}
+struct Split {
+  static constexpr kinds::Linear kind{"split"};
+  int64_t axis;
+  pool::Vector<int64_t> sizes;
+
+  Values run(const Tensor& x) const {
+    Values parts;
+    parts.reserve(sizes.size());
+    int64_t start = 0;
+    for (const int64_t size : sizes) {
+      require(size >= 0 && size <= x.shape()[axis] - start, "a part of size {} at {} does not fit axis {} of {}", size,
+              start, axis, x.shape());
+      parts.push_back(view(x, x.shape().with(axis, size), x.strides(), size > 0 ? start * x.strides()[axis] : 0));
+      start += size;
+    }
+    require(start == x.shape()[axis], "the sizes add up to {}, which is not axis {} of {}", start, axis, x.shape());
+    return parts;
+  }
+  void transpose(ReverseStep& step) const {
+    Values grads(sizes.size());
+    for (size_t i = 0; i < grads.size(); ++i) grads[i] = step.grad(i);
+    step.give(0, cat(grads, axis));
+  }
+};
+
+/// The value is an input, so that the op is linear, and pads a tangent with 0.
+struct Pad {
+  static constexpr kinds::Linear kind{"pad"};
+  Shape before, after;
+
+  Tensor run(const Tensor& x, const Tensor& value) const {
+    Shape shape = x.shape();
+    Tensor inside = x;
+    for (int64_t axis = 0; axis < x.dim(); ++axis) {
+      const int64_t begin = std::max<int64_t>(-before[axis], 0);
+      const int64_t end = shape[axis] + std::min<int64_t>(after[axis], 0);
+      require(begin <= end, "cropping by {} and {} leaves less than nothing of axis {} of {}", -before[axis],
+              -after[axis], axis, x.shape());
+      if (end - begin < shape[axis]) inside = slice(inside, axis, begin, end);
+      shape[axis] += before[axis] + after[axis];
+    }
+    const Tensor elements = row_major_copy(value.expand({shape.numel()}));
+    const Shape strides = strides_in_order(shape, memory_order(x.shape(), x.strides()));
+    int64_t offset = 0;
+    for (int64_t axis = 0; axis < x.dim(); ++axis) offset += std::max<int64_t>(before[axis], 0) * strides[axis];
+    if (inside.numel() > 0) copy_into(alias(elements, inside.shape(), strides, offset), inside);
+    return alias(elements, shape, strides);
+  }
+  void transpose(ReverseStep& step) const {
+    Pad undo = *this;
+    for (int64_t axis = 0; axis < before.size(); ++axis) undo.before[axis] *= -1, undo.after[axis] *= -1;
+    step.give(0, dispatch(undo, step.grad(), zeros({}, step.grad().dtype())));
+  }
+};
+
+struct Flip {
+  static constexpr kinds::Linear kind{"flip"};
+  Shape axes;
+
+  Tensor run(const Tensor& x) const {
+    // The copy reads x backwards, from its far end.
+    const Tensor source = is_dense(x) ? x : copy_of(x);
+    kernels::Array reversed{data(source), source.strides(), x.dtype()};
+    for (const int64_t axis : axes) {
+      if (x.numel() > 0) reversed.data += (x.shape()[axis] - 1) * reversed.strides[axis] * element_size(x.dtype());
+      reversed.strides[axis] *= -1;
+    }
+    Tensor result = allocate_as(source, x.dtype());
+    kernels::map({}, x.shape(), std::array{kernels::Array{data(result), result.strides(), x.dtype()}, reversed});
+    return result;
+  }
+  void transpose(ReverseStep& step) const { step.give(0, dispatch(*this, step.grad())); }
+};
+
+/// x with zeros above a diagonal, or below it.
+struct Triangle {
+  kinds::Linear kind;
+  int64_t diagonal;
+  bool lower;
+
+  Tensor run(const Tensor& x) const {
+    require(x.dim() >= 2, "needs a matrix or a batch of them, and got {}", x.shape());
+    const int64_t rows = x.size(-2);
+    const int64_t columns = x.size(-1);
+    const int64_t size = element_size(x.dtype());
+    const int64_t shift = std::clamp(diagonal, -rows, columns) + (lower ? 1 : 0);
+    Tensor result = row_major_copy(x);
+    parallel_for(columns == 0 ? 0 : x.numel() / columns, x.numel() / 8, [&](int64_t begin, int64_t end) {
+      for (int64_t row = begin; row < end; ++row) {
+        const int64_t edge = std::clamp<int64_t>(row % rows + shift, 0, columns);
+        std::memset(data(result) + (row * columns + (lower ? edge : 0)) * size, 0, (lower ? columns - edge : edge) * size);
+      }
+    });
+    return result;
+  }
+  void transpose(ReverseStep& step) const { step.give(0, dispatch(*this, step.grad())); }
+};
 
 }  // namespace
 
 Tensor cat(ArrayRef<Tensor> tensors, Axis axis, Location where) {
   const OpScope scope("cat", where);
   require(!tensors.empty(), "needs at least one tensor");
-  const Tensor& first = tensors[0];
-  axis = detail::wrap_axis(axis, first.shape());
-  DType type = kBool;
-  pool::Vector<const Tensor*> inputs;
-  pool::Vector<int64_t> starts = {0};
+  const Shape& first = tensors[0].shape();
+  Cat op{wrap_axis(axis, first), kBool, {0}};
   for (const Tensor& part : tensors) {
-    require(part.dim() == first.dim() && part.shape().with(axis, 0) == first.shape().with(axis, 0),
-            "tensor {} has the shape {}, which does not join {} along axis {}", inputs.size(), part.shape(),
-            first.shape(), axis);
-    type = std::max(type, part.dtype());
-    inputs.push_back(&part);
-    starts.push_back(starts.back() + part.shape()[axis]);
+    require(part.dim() == first.size() && part.shape().with(axis, 0) == first.with(axis, 0),
+            "tensor {} has the shape {}, which does not join {} along axis {}", op.starts.size() - 1, part.shape(), first,
+            op.axis);
+    op.type = std::max(op.type, part.dtype());
+    op.starts.push_back(op.starts.back() + part.shape()[axis]);
   }
-  const Shape shape = first.shape().with(axis, starts.back());
-  Tensor result = detail::allocate(
-      shape, detail::strides_in_order(shape, detail::memory_order(first.shape(), first.strides())), type);
-  for (size_t i = 0; i < tensors.size(); ++i) {
-    if (tensors[i].numel() == 0) continue;
-    detail::copy_into(detail::alias(result, tensors[i].shape(), result.strides(), starts[i] * result.strides()[axis]),
-                      tensors[i]);
-  }
-  detail::record_builtin_many("cat", {&result, 1}, inputs, [axis, starts = std::move(starts)](BackwardStep& step) {
-    for (size_t i = 0; i + 1 < starts.size(); ++i) {
-      if (step.needs(i)) step.give(i, slice(step.grad(), axis, starts[i], starts[i + 1]));
-    }
-  });
-  return result;
+  return dispatch(op, Inputs(addresses_of(tensors)));
 }
 
 Tensor stack(ArrayRef<Tensor> tensors, Axis axis, Location where) {
@@ -100,20 +159,10 @@ Tensor stack(ArrayRef<Tensor> tensors, Axis axis, Location where) {
   return cat(parts, axis);
 }
 
-pool::Vector<Tensor> detail::equal_parts(const Tensor& x, int64_t count, int64_t axis) {
-  return parts_of(x, pool::Vector<int64_t>(static_cast<size_t>(count), x.size(axis) / std::max<int64_t>(count, 1)),
-                  axis);
-}
-
-pool::Vector<Tensor> detail::slices_of(const Tensor& x, int64_t axis) {
-  pool::Vector<Tensor> parts = equal_parts(x, x.size(axis), axis);
-  for (Tensor& part : parts) part = part.squeeze(axis);
-  return parts;
-}
-
 std::vector<Tensor> split(const Input& x, const std::vector<int64_t>& sizes, Axis axis) {
   const OpScope scope("split", x.where);
-  return as_vector(parts_of(x, sizes, axis));
+  const Values parts = dispatch(Split{wrap_axis(axis, x.shape()), {sizes.begin(), sizes.end()}}, x);
+  return {parts.begin(), parts.end()};
 }
 
 std::vector<Tensor> split(const Input& x, std::initializer_list<int64_t> sizes, Axis axis) {
@@ -131,12 +180,21 @@ std::vector<Tensor> split(const Input& x, int64_t size, Axis axis) {
 std::vector<Tensor> chunk(const Input& x, int64_t count, Axis axis) {
   const OpScope scope("chunk", x.where);
   require(count > 0, "the count must be positive, and is {}", count);
-  return split(x, std::max<int64_t>(detail::ceil_div(x.size(axis), count), 1), axis);
+  return split(x, std::max<int64_t>(ceil_div(x.size(axis), count), 1), axis);
+}
+
+void chunk_into(std::span<Tensor> parts, const Input& x, Axis axis) {
+  const OpScope scope("chunk_into", x.where);
+  const pool::Vector<int64_t> sizes(parts.size(), x.size(axis) / std::max<int64_t>(std::ssize(parts), 1));
+  std::ranges::move(dispatch(Split{wrap_axis(axis, x.shape()), sizes}, x), parts.begin());
 }
 
 std::vector<Tensor> unbind(const Input& x, Axis axis) {
   const OpScope scope("unbind", x.where);
-  return as_vector(detail::slices_of(x, axis));
+  std::vector<Tensor> parts(x.size(axis));
+  chunk_into(parts, x, axis);
+  for (Tensor& part : parts) part = part.squeeze(axis);
+  return parts;
 }
 
 Tensor pad(const Input& x, ArrayRef<int64_t> amounts, Scalar value) {
@@ -144,53 +202,33 @@ Tensor pad(const Input& x, ArrayRef<int64_t> amounts, Scalar value) {
   const int64_t pairs = std::ssize(amounts) / 2;
   require(amounts.size() % 2 == 0 && pairs <= x.dim(), "needs two amounts for each of the last axes of {}, and got {}",
           x.shape(), amounts.size());
-  Shape shape = x.shape();
-  Shape starts = Shape::filled(x.dim(), 0);
-  Tensor inside = detail::alias(x, x.shape(), x.strides());
+  Pad op{Shape::filled(x.dim(), 0), Shape::filled(x.dim(), 0)};
   for (int64_t pair = 0; pair < pairs; ++pair) {
-    const int64_t axis = x.dim() - 1 - pair;
-    const int64_t before = amounts[2 * pair];
-    const int64_t after = amounts[2 * pair + 1];
-    const int64_t begin = std::max<int64_t>(-before, 0);
-    const int64_t end = shape[axis] + std::min<int64_t>(after, 0);
-    require(begin <= end, "cropping by {} and {} leaves less than nothing of axis {} of {}", -before, -after, axis,
-            x.shape());
-    inside = slice(inside, axis, begin, end);
-    starts[axis] = std::max<int64_t>(before, 0);
-    shape[axis] += before + after;
+    op.before[-1 - pair] = amounts[2 * pair];
+    op.after[-1 - pair] = amounts[2 * pair + 1];
   }
-  shape.numel();  // refuses huge sizes before strides are formed
-  const Shape strides = detail::strides_in_order(shape, detail::memory_order(x.shape(), x.strides()));
-  Tensor result = detail::alias(full({shape.numel()}, value, x.dtype()), shape, strides);
-  if (inside.numel() > 0) {
-    const int64_t offset = std::inner_product(starts.begin(), starts.end(), strides.begin(), int64_t{0});
-    detail::copy_into(detail::alias(result, inside.shape(), strides, offset), inside);
-  }
-  pool::Vector<int64_t> undone(amounts.size());
-  std::ranges::transform(amounts, undone.begin(), std::negate());
-  return detail::record_builtin("pad", std::move(result),
-                                wrt(x, [undone = std::move(undone)](const Tensor& grad) { return pad(grad, undone); }));
+  return dispatch(op, x, full({}, value, x.dtype()));
 }
 
 Tensor flip(const Input& x, const Shape& axes) {
   const OpScope scope("flip", x.where);
-  // The copy reads x backwards, from its far end.
-  const Tensor source = detail::is_dense(x) ? x.detach() : detail::copy_of(x);
-  kernels::Array reversed{detail::data(source), source.strides(), x.dtype()};
-  Shape named = Shape::filled(x.dim(), 0);
+  Flip op;
   for (const int64_t given : axes) {
-    const int64_t axis = detail::wrap_axis(given, x.shape());
-    require(named[axis]++ == 0, "the axes {} name one twice for the shape {}", axes, x.shape());
-    if (x.numel() > 0) reversed.data += (x.shape()[axis] - 1) * reversed.strides[axis] * element_size(x.dtype());
-    reversed.strides[axis] *= -1;
+    const int64_t axis = wrap_axis(given, x.shape());
+    require(std::ranges::count(op.axes, axis) == 0, "the axes {} name one twice for the shape {}", axes, x.shape());
+    op.axes.push_back(axis);
   }
-  Tensor result = detail::allocate_as(source, x.dtype());
-  kernels::map({}, x.shape(), std::array{kernels::Array{detail::data(result), result.strides(), x.dtype()}, reversed});
-  return detail::record_builtin("flip", std::move(result),
-                                wrt(x, [axes](const Tensor& grad) { return flip(grad, axes); }));
+  return dispatch(op, x);
 }
 
-Tensor tril(const Input& x, int64_t diagonal) { return triangle("tril", x, diagonal, true); }
-Tensor triu(const Input& x, int64_t diagonal) { return triangle("triu", x, diagonal, false); }
+Tensor tril(const Input& x, int64_t diagonal) {
+  const OpScope scope("tril", x.where);
+  return dispatch(Triangle{"tril", diagonal, true}, x);
+}
+
+Tensor triu(const Input& x, int64_t diagonal) {
+  const OpScope scope("triu", x.where);
+  return dispatch(Triangle{"triu", diagonal, false}, x);
+}
 
 }  // namespace backtape

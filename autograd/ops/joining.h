@@ -2,7 +2,6 @@
 
 // Ops that put tensors together, take them apart, or rearrange their elements.
 
-#include <backtape/autograd/kernels/pool.h>
 #include <backtape/autograd/tensor.h>
 
 namespace backtape {
@@ -28,6 +27,8 @@ std::vector<Tensor> split(const Input& x, std::initializer_list<int64_t> sizes, 
 std::vector<Tensor> split(const Input& x, int64_t size, Axis axis = 0);
 /// Views of at most `count` parts of equal size; the last may be shorter.
 std::vector<Tensor> chunk(const Input& x, int64_t count, Axis axis = 0);
+/// Fills `parts` with views of equal size, along an axis that their number divides. It calls no malloc.
+void chunk_into(std::span<Tensor> parts, const Input& x, Axis axis = 0);
 /// A view for each index along an axis, which goes.
 std::vector<Tensor> unbind(const Input& x, Axis axis = 0);
 
@@ -40,11 +41,5 @@ Tensor flip(const Input& x, const Shape& axes);
 /// Each matrix with zeros above, or below, the given diagonal.
 Tensor tril(const Input& x, int64_t diagonal = 0);
 Tensor triu(const Input& x, int64_t diagonal = 0);
-
-namespace detail {
-/// `chunk` of an axis that the count divides, and `unbind`, for layers: they call no malloc.
-pool::Vector<Tensor> equal_parts(const Tensor& x, int64_t count, int64_t axis);
-pool::Vector<Tensor> slices_of(const Tensor& x, int64_t axis = 0);
-}  // namespace detail
 
 }  // namespace backtape

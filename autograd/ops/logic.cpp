@@ -2,44 +2,60 @@
 #include <backtape/autograd/ops/promotion.h>
 #include <backtape/autograd/ops/raw.h>
 #include <backtape/autograd/ops/reducer.h>
-#include <backtape/autograd/shard.h>
 
 #include <cmath>
 
 namespace backtape {
 namespace {
 
+using namespace detail;
 using kernels::Binary;
+
+struct Predicate {
+  kinds::Constant kind;
+  Binary kernel;
+
+  Tensor run(const Tensor& a, const Tensor& b) const { return map(kBool, {kernels::of(a.dtype()).binary[kernel]}, a, b); }
+};
+
+struct Where {
+  static constexpr kinds::Elementwise kind{"where", kFirst};
+
+  static Tensor run(const Tensor& condition, const Tensor& a, const Tensor& b) {
+    return map(a.dtype(), {kernels::of(a.dtype()).where}, condition, a, b);
+  }
+  static Tensor partial(size_t input, const Tensor& g, const Call& call) {
+    return input == 1 ? where(call.input(0), g, 0) : where(call.input(0), 0, g);
+  }
+};
 
 Tensor compare(const char* name, Binary op, const Operand& a, const Operand& b, bool swapped = false) {
   const OpScope scope(name, a.where);
   const NoGradGuard no_grad;
-  DType type = detail::result_type(a, b);
+  DType type = result_type(a, b);
   const auto beyond_a_byte = [](const Operand& x) {
     return x.tensor != nullptr ? x.tensor->dtype() == kInt64 : x.number.real() < 0 || x.number.real() > 255;
   };
   if (type == kUInt8 && (beyond_a_byte(a) || beyond_a_byte(b))) type = kInt64;
-  const detail::Promoted left(swapped ? b : a, type);
-  const detail::Promoted right(swapped ? a : b, type);
-  return detail::computed_from(
-      *left, detail::computed_from(*right, detail::map(kBool, {kernels::of(type).binary[op]}, *left, *right)));
+  return dispatch(Predicate{name, op}, *Promoted(swapped ? b : a, type), *Promoted(swapped ? a : b, type));
 }
 
 Tensor combine(const char* name, Binary op, const Input& a, const Tensor& b) {
   const OpScope scope(name, a.where);
-  return detail::computed_from(a, detail::map(kBool, {kernels::of(kBool).binary[op]}, a.to(kBool), b.to(kBool)));
+  return dispatch(Predicate{name, op}, a.to(kBool), b.to(kBool));
 }
 
 /// Whether `holds(a, b)` is true everywhere.
 bool holds_everywhere(const Tensor& a, const Tensor& b, const auto& holds) {
   const Shape shape = broadcast_shapes(a.shape(), b.shape());
-  const detail::Unrecorded unrecorded;
-  const Tensor first = detail::compact(a);
-  const Tensor second = detail::compact(b);
+  require_readable(a), require_readable(b);
+  const Unrecorded unrecorded;
+  const Tensor first = compact(a);
+  const Tensor second = compact(b);
   const Shape distinct = broadcast_shapes(first.shape(), second.shape());
   return shape.numel() == 0 ||
-         detail::reduce_terms(kernels::Reduction::Min, Shape::filled(shape.size(), 1), {first.expand(distinct), second},
-                              [&](const detail::Piece& piece) { return holds(piece[0], piece[1]); })
+         reduce_terms(kernels::Reduction::Min, Shape::filled(shape.size(), 1), {first.expand(distinct), second},
+                              [&](const Piece& piece) { return holds(piece[0], piece[1]); })
              .template item<bool>();
 }
 
@@ -72,7 +88,8 @@ Tensor isfinite(const Input& x) {
 bool all_finite(const Input& x) {
   const OpScope scope("all_finite", x.where);
   if (!is_floating(x.dtype())) return true;
-  const detail::Unrecorded unrecorded;
+  require_readable(x);
+  const Unrecorded unrecorded;
   // The plain sum mostly settles it in one pass.
   return std::isfinite(x.numel() == 1 ? x.item() : sum(x).item()) ||
          holds_everywhere(x, x, [](const Tensor& piece, const Tensor& /*same*/) { return isfinite(piece); });
@@ -81,13 +98,8 @@ bool all_finite(const Input& x) {
 Tensor where(const Input& condition, const Operand& a, const Operand& b) {
   const OpScope scope("where", condition.where);
   require(condition.dtype() == kBool, "the condition must be bool, and is {} {}", condition.dtype(), condition.shape());
-  const DType type = detail::result_type(a, b);
-  const detail::Promoted yes(a, type);
-  const detail::Promoted no(b, type);
-  Saved chosen = save(condition);
-  return detail::record_builtin("where", detail::map(type, {kernels::of(type).where}, condition, *yes, *no),
-                                wrt(*yes, [chosen](const Tensor& grad) { return where(*chosen, grad, 0); }),
-                                wrt(*no, [chosen](const Tensor& grad) { return where(*chosen, 0, grad); }));
+  const DType type = result_type(a, b);
+  return dispatch(Where{}, condition, *Promoted(a, type), *Promoted(b, type));
 }
 
 Tensor masked_fill(const Input& x, const Tensor& mask, Scalar value) {

@@ -1,11 +1,11 @@
-#include <backtape/autograd/kernels/product.h>
+#include <backtape/autograd/cpu/product.h>
 #include <backtape/autograd/ops.h>
 #include <backtape/autograd/ops/raw.h>
 
 namespace backtape {
 namespace {
 
-using detail::data;
+using namespace detail;
 
 kernels::Block matrix_of(const Tensor& x) { return {data(x), x.strides()[x.dim() - 2], x.strides().back()}; }
 
@@ -14,10 +14,10 @@ Tensor product(const Tensor& a, const Tensor& b) {
   const Shape batch = broadcast_shapes(a.shape().part(0, a.dim() - 2), b.shape().part(0, b.dim() - 2));
   const DType type = a.dtype();
   kernels::Product each{.m = a.size(-2), .n = b.size(-1), .k = a.size(-1), .a = matrix_of(a), .b = matrix_of(b)};
-  Tensor result = detail::allocate(batch.inserted(batch.size(), each.m).inserted(batch.size() + 1, each.n), type);
+  Tensor result = allocate(batch.inserted(batch.size(), each.m).inserted(batch.size() + 1, each.n), type);
   each.c = matrix_of(result);
   const auto batch_strides = [&](const Tensor& x) {
-    return detail::broadcast_strides(x.shape().part(0, x.dim() - 2), x.strides().part(0, x.dim() - 2), batch);
+    return broadcast_strides(x.shape().part(0, x.dim() - 2), x.strides().part(0, x.dim() - 2), batch);
   };
   const Shape a_strides = batch_strides(a);
   const Shape b_strides = batch_strides(b);
@@ -27,11 +27,11 @@ Tensor product(const Tensor& a, const Tensor& b) {
   const int64_t cycles = count < 4 * int64_t{get_num_threads()} && count % get_num_threads() != 0
                              ? 0
                              : count * (100 + kernels::product_cycles(type, each.m, each.n, each.k));
-  kernels::parallel_for(count, cycles, [&](int64_t begin, int64_t end) {
+  parallel_for(count, cycles, [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) {
       kernels::Product one = each;
-      one.a.data = data(a) + (each.k == 0 ? 0 : detail::offset_of(i, batch, a_strides) * size);
-      one.b.data = data(b) + (each.k == 0 ? 0 : detail::offset_of(i, batch, b_strides) * size);
+      one.a.data = data(a) + (each.k == 0 ? 0 : offset_of(i, batch, a_strides) * size);
+      one.b.data = data(b) + (each.k == 0 ? 0 : offset_of(i, batch, b_strides) * size);
       one.c.data = data(result) + i * each.m * each.n * size;
       kernels::multiply(type, one);
     }
@@ -46,6 +46,41 @@ Tensor matmul_in_order(const Tensor& a, const Tensor& b, bool column_major) {
   return column_major ? matmul(b.mT(), a.mT()).mT() : matmul(a, b);
 }
 
+struct Matmul {
+  static constexpr kinds::Bilinear kind{"matmul"};
+  bool is_column_major[2];
+
+  static Tensor run(const Tensor& a, const Tensor& b) { return product(a, b); }
+  void transpose(ReverseStep& step) const {
+    if (step.needs(0)) step.give(0, matmul_in_order(step.grad(), step.input(1).mT(), is_column_major[0]));
+    if (step.needs(1)) step.give(1, matmul_in_order(step.input(0).mT(), step.grad(), is_column_major[1]));
+  }
+};
+
+/// x weightᵀ + bias, for a matrix x.
+struct Affine {
+  static constexpr kinds::Bilinear kind{"linear"};
+  bool is_weight_column_major;
+
+  static Tensor run(const Tensor& x, const Tensor& weight, const Tensor& bias) {
+  Tensor result = allocate({x.size(0), weight.size(0)}, x.dtype());
+  const Tensor addend = bias.defined() ? row_major(bias) : Tensor();
+  kernels::multiply(x.dtype(), {.m = x.size(0),
+                                .n = weight.size(0),
+                                .k = x.size(1),
+                                .a = matrix_of(x),
+                                .b = matrix_of(weight).turned(),
+                                .c = matrix_of(result),
+                                .bias = bias.defined() ? data(addend) : nullptr});
+    return result;
+  }
+  void transpose(ReverseStep& step) const {
+    if (step.needs(0)) step.give(0, matmul(step.grad(), step.input(1)));
+    if (step.needs(1)) step.give(1, matmul_in_order(step.grad().mT(), step.input(0), is_weight_column_major));
+    step.give(2, step.grad());
+  }
+};
+
 /// Applies an op on matrices to the rows of any tensor.
 Tensor on_rows(const Tensor& x, const auto& op) {
   const Shape leading = x.shape().part(0, x.dim() - 1);
@@ -59,7 +94,7 @@ Tensor matmul(const Input& a, const Tensor& b) {
   const OpScope scope("matmul", a.where);
   require(a.dim() > 0 && b.dim() > 0 && a.size(-1) == b.size(b.dim() == 1 ? 0 : -2), "cannot multiply {} by {}",
           a.shape(), b.shape());
-  detail::require_same_floating(a, b);
+  require_same_floating(a, b);
   if (a.dim() == 1 && b.dim() == 1) return sum(a * b);
   if (b.dim() == 1) return matmul(a, b.unsqueeze(1)).squeeze(-1);
   if (a.dim() == 1) return matmul(a.unsqueeze(0), b).squeeze(-2);
@@ -68,12 +103,7 @@ Tensor matmul(const Input& a, const Tensor& b) {
     require(a.size(axis) == b.size(axis) || a.size(axis) == 1 || b.size(axis) == 1,
             "cannot broadcast the batches of {} and {}", a.shape(), b.shape());
   }
-  return detail::record_builtin("matmul", product(a, b),
-                                wrt(a, [b = save(b), order = is_column_major(a)](
-                                           const Tensor& grad) { return matmul_in_order(grad, b->mT(), order); }),
-                                wrt(b, [a = save(a), order = is_column_major(b)](const Tensor& grad) {
-                                  return matmul_in_order(a->mT(), grad, order);
-                                }));
+  return dispatch(Matmul{{is_column_major(a), is_column_major(b)}}, a, b);
 }
 
 Tensor linear(const Input& x, const Tensor& weight, const Tensor& bias) {
@@ -84,24 +114,10 @@ Tensor linear(const Input& x, const Tensor& weight, const Tensor& bias) {
     require(bias.shape() == Shape{weight.size(0)}, "a bias of shape {} does not fit a weight of {}", bias.shape(),
             weight.shape());
   }
-  detail::require_same_floating(x, weight);
-  detail::require_same_floating(x, bias);
+  require_same_floating(x, weight);
+  require_same_floating(x, bias);
   if (x.dim() != 2) return on_rows(x, [&](const Tensor& rows) { return linear(rows, weight, bias); });
-
-  Tensor result = detail::allocate({x.size(0), weight.size(0)}, x.dtype());
-  const Tensor addend = bias.defined() ? detail::row_major(bias) : Tensor();
-  kernels::multiply(x.dtype(), {.m = x.size(0),
-                                .n = weight.size(0),
-                                .k = x.size(1),
-                                .a = matrix_of(x),
-                                .b = matrix_of(weight).turned(),
-                                .c = matrix_of(result),
-                                .bias = bias.defined() ? data(addend) : nullptr});
-  return detail::record_builtin("linear", std::move(result),
-                                wrt(x, [weight = save(weight)](const Tensor& grad) { return matmul(grad, *weight); }),
-                                wrt(weight, [x = save(x), order = is_column_major(weight)](
-                                                const Tensor& grad) { return matmul_in_order(grad.mT(), *x, order); }),
-                                wrt(bias, detail::unchanged));
+  return dispatch(Affine{is_column_major(weight)}, x, weight, bias);
 }
 
 }  // namespace backtape

@@ -1,5 +1,4 @@
 #include <backtape/autograd/ops.h>
-#include <backtape/autograd/ops/fused.h>
 #include <backtape/autograd/ops/raw.h>
 #include <backtape/autograd/shard.h>
 
@@ -8,16 +7,16 @@
 namespace backtape {
 namespace {
 
-using detail::data;
+using namespace detail;
 using kernels::Normalization;
 
 /// Runs a kernel over [rows, columns] in bands that the shape alone decides, and returns the total of
 /// their sums, if it makes any.
 Tensor in_bands(kernels::Kernels::Normalize kernel, DType type, const Normalization& whole, bool has_sums) {
   const int64_t band = std::max<int64_t>(16, 4096 / std::max<int64_t>(whole.columns, 1));
-  const int64_t bands = whole.columns == 0 ? 0 : detail::ceil_div(whole.rows, band);
-  const Tensor sums = has_sums ? detail::allocate({bands, 2, whole.columns}, type) : Tensor();
-  kernels::parallel_for(bands, whole.rows * whole.columns, [&](int64_t begin, int64_t end) {
+  const int64_t bands = whole.columns == 0 ? 0 : ceil_div(whole.rows, band);
+  const Tensor sums = has_sums ? allocate({bands, 2, whole.columns}, type) : Tensor();
+  parallel_for(bands, whole.rows * whole.columns, [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) {
       const int64_t offset = i * band * whole.columns * element_size(type);
       Normalization part = whole;
@@ -34,53 +33,58 @@ Tensor in_bands(kernels::Kernels::Normalize kernel, DType type, const Normalizat
 
 /// A weight or bias of the given shape, or else a constant in its place.
 Tensor checked_or(const Tensor& given, double otherwise, const Tensor& x, const Shape& shape) {
-  detail::require_same_floating(x, given);
+  require_same_floating(x, given);
   if (!given.defined()) return full(shape, otherwise, x.dtype());
   require(given.shape() == shape, "an input of shape {} takes parameters and statistics of {}, not {}", x.shape(),
           shape, given.shape());
   return given.contiguous();
 }
 
-/// The last axis of a row-major x.
-Tensor normalize_rows(const Tensor& x, const Tensor& scale, const Tensor& shift, double eps) {
-  const Normalization rows{.rows = x.shape().part(0, x.dim() - 1).numel(), .columns = scale.numel(), .eps = eps};
-  Tensor result = detail::allocate_as(x, x.dtype());
-  Normalization forward = rows;
-  forward.x = data(x), forward.out = data(result), forward.scale = data(scale), forward.shift = data(shift);
-  in_bands(kernels::of(x.dtype()).layer_norm, x.dtype(), forward, false);
-  return detail::record_builtin(
-      "layer_norm", std::move(result), {&x, &scale, &shift},
-      [rows, x = save(x), scale = save(scale), shift = save(shift)](BackwardStep& step) {
-        if (is_grad_enabled()) {
-          return detail::differentiate_composition(step, {*x, *scale, *shift}, [&](const auto& in) {
-            const Tensor variance = var(in[0], -1, {.correction = 0, .keepdim = true});
-            const Tensor rough = in[0] - mean(in[0], -1, true);
-            return (rough - mean(rough, -1, true)) * rsqrt(variance + rows.eps) * in[1] + in[2];
-          });
-        }
-        const Tensor upstream = detail::row_major(step.grad());
-        Tensor out = detail::allocate_as(upstream, upstream.dtype());
-        Normalization backward = rows;
-        backward.x = data(*x), backward.grad = data(upstream), backward.out = data(out), backward.scale = data(*scale);
-        const Tensor sums = in_bands(kernels::of(out.dtype()).layer_norm_gradient, out.dtype(), backward, true);
-        step.give(0, std::move(out));
-        step.give(1, sums[0]);
-        step.give(2, sums[1]);
-      });
-}
+/// Over the last axis of a row-major x.
+struct LayerNorm {
+  static constexpr kinds::Fused kind{"layer_norm"};
+  double eps;
+
+  Normalization rows_of(const Tensor& x, const Tensor& scale, const Tensor& out) const {
+    return {.rows = x.shape().without(-1).numel(), .columns = x.size(-1), .x = data(x), .out = data(out), .scale = data(scale), .eps = eps};
+  }
+  Tensor run(const Tensor& x, const Tensor& scale, const Tensor& shift) const {
+    Tensor result = allocate_as(x, x.dtype());
+    Normalization rows = rows_of(x, scale, result);
+    rows.shift = data(shift);
+    in_bands(kernels::of(x.dtype()).layer_norm, x.dtype(), rows, false);
+    return result;
+  }
+  void backward(ReverseStep& step) const {
+    const Tensor upstream = row_major(step.grad());
+    const Tensor x = step.input(0);
+    const Tensor scale = step.input(1);
+    Tensor out = allocate_as(upstream, upstream.dtype());
+    Normalization rows = rows_of(x, scale, out);
+    rows.grad = data(upstream);
+    const Tensor sums = in_bands(kernels::of(out.dtype()).layer_norm_gradient, out.dtype(), rows, true);
+    step.give(0, std::move(out));
+    step.give(1, sums[0]);
+    step.give(2, sums[1]);
+  }
+  Tensor composed(const Tensor& x, const Tensor& scale, const Tensor& shift) const {
+    const Tensor rough = x - mean(x, -1, true);
+    return (rough - mean(rough, -1, true)) * rsqrt(var(x, -1, {.correction = 0, .keepdim = true}) + eps) * scale + shift;
+  }
+};
 
 /// The channels of x as the columns of a matrix in memory, about a mean.
 class Columns {
  public:
   Columns(const Tensor& x, Tensor mean) : x_(laid_out(x)), mean_(std::move(mean)) {}
-  static Tensor laid_out(const Tensor& x) { return detail::in_order(x, detail::order_with_last(x.dim(), 1)); }
+  static Tensor laid_out(const Tensor& x) { return in_order(x, order_with_last(x.dim(), 1)); }
 
   Tensor moments(const Tensor& grad) const {
     return in_bands(kernels::of(x_.dtype()).column_moments, x_.dtype(), with(grad), true);
   }
   Tensor affine(const Tensor& scale, const Tensor& shift, const Tensor& grad = {},
                 const Tensor& grad_scale = {}) const {
-    Tensor out = detail::allocate_as(x_, x_.dtype());
+    Tensor out = allocate_as(x_, x_.dtype());
     Normalization all = with(grad);
     all.out = data(out), all.scale = data(scale), all.shift = data(shift);
     if (grad.defined()) all.grad_scale = data(grad_scale);
@@ -101,17 +105,17 @@ class Columns {
   Tensor mean_;
 };
 
-Axes all_but_channels(const Tensor& x) { return detail::order_with_last(x.dim(), 1).part(0, x.dim() - 1); }
+Axes all_but_channels(const Tensor& x) { return order_with_last(x.dim(), 1).part(0, x.dim() - 1); }
 
 /// The values of each channel in a batch, which several processes may hold between them.
 struct Population {
   Population(const Tensor& x, bool is_divided)
       : is_divided(is_divided), count(static_cast<double>(x.shape().without(1).numel())) {
-    if (is_divided) count = detail::sum_over_ranks(full({}, count, kFloat64)).item();
+    if (is_divided) count = sum_over_ranks(full({}, count, kFloat64)).item();
   }
 
   /// The mean, from this process's sums.
-  Tensor mean_of(const Tensor& sums) const { return (is_divided ? detail::sum_over_ranks(sums) : sums) / count; }
+  Tensor mean_of(const Tensor& sums) const { return (is_divided ? sum_over_ranks(sums) : sums) / count; }
 
   Tensor standardized(const Tensor& x, double eps) const {
     const auto about_mean = [&](const Tensor& values) {
@@ -121,52 +125,62 @@ struct Population {
     return centred * rsqrt(mean_of(sum(square(centred), all_but_channels(x), true)) + eps);
   }
 
-  /// The mean and the variance. What rounding left of the first mean shows in the second pass, so that a constant
-  /// has itself as its mean.
-  std::pair<Tensor, Tensor> statistics(const Tensor& values) const {
-    const detail::Unrecorded unrecorded;
-    const Tensor rough = mean_of(sum(values, all_but_channels(values)));
-    const Tensor moments = mean_of(Columns(values, rough).moments({}));
-    if (values.dtype() == kFloat32 && !all_finite(moments))
-      return statistics(values.to(kFloat64));  // they may fit there
-    const Tensor rest = moments[1];
-    return {rough + rest, relu(moments[0] - square(rest))};
-  }
-
   bool is_divided;
   double count;
 };
 
-struct BatchNormRule {
-  Saved x, scale, shift, mean, inverse;  // inverse: of the deviation
+/// Each channel's mean and variance. What rounding left of the first mean shows in the second pass, so
+/// that a constant has itself as its mean.
+struct BatchStatistics {
+  static constexpr kinds::Constant kind{"batch_statistics"};
+  Population population;
+
+  Values run(const Tensor& x) const {
+    const Tensor rough = population.mean_of(sum(x, all_but_channels(x)));
+    const Tensor moments = population.mean_of(Columns(x, rough).moments({}));
+    if (x.dtype() == kFloat32 && !all_finite(moments)) return run(x.to(kFloat64));  // they may fit there
+    return {rough + moments[1], relu(moments[0] - square(moments[1]))};
+  }
+};
+
+/// `inverse` is 1 over the deviation. In training, it and the mean are x's own, and the derivatives allow for that.
+struct BatchNorm {
+  static constexpr kinds::Fused kind{"batch_norm"};
   BatchNormStep options;
   Population population;
 
-  void operator()(BackwardStep& step) const {
-    if (is_grad_enabled()) {
-      return detail::differentiate_composition(step, {*x, *scale, *shift}, [&](const auto& in) {
-        const auto spread = [shape = Shape::filled(in[0].dim(), 1).with(1, in[0].size(1))](const Tensor& v) {
-          return v.reshape(shape);
-        };
-        const Tensor unit =
-            options.training ? population.standardized(in[0], options.eps) : (in[0] - spread(*mean)) * spread(*inverse);
-        return unit * spread(in[1]) + spread(in[2]);
-      });
-    }
-    const Columns columns(*x, *mean);
+  static Tensor over_channels(const Tensor& values, const Tensor& x) {
+    return values.reshape(Shape::filled(x.dim(), 1).with(1, x.size(1)));
+  }
+  static Tensor run(const Tensor& x, const Tensor& scale, const Tensor& shift, const Tensor& mean, const Tensor& inverse) {
+    return Columns(x, mean).affine(scale * inverse, shift);
+  }
+  void backward(ReverseStep& step) const {
+    const Columns columns(step.input(0), step.input(3));
+    const Tensor inverse = step.input(4);
     const Tensor upstream = Columns::laid_out(step.grad());
     const Tensor sums = columns.moments(upstream);
-    step.give(1, sums[0] * *inverse);
+    step.give(1, sums[0] * inverse);
     step.give(2, sums[1]);
     if (!step.needs(0)) return;
-    const Tensor direct = *scale * *inverse;
-    if (!options.training)
-      return step.give(0, upstream * direct.reshape(Shape::filled(upstream.dim(), 1).with(1, direct.numel())));
+    const Tensor direct = step.input(1) * inverse;
+    if (!options.training) return step.give(0, upstream * over_channels(direct, upstream));
     // dx = (g − mean(g) − u · mean(g u)) · scale / deviation.
-    const Tensor means = (population.is_divided ? detail::gradient_over_ranks(sums) : sums) / -population.count;
-    step.give(0, columns.affine(means[0] * *inverse * *inverse * direct, means[1] * direct, upstream, direct));
+    const Tensor means = (population.is_divided ? gradient_over_ranks(sums) : sums) / -population.count;
+    step.give(0, columns.affine(means[0] * inverse * inverse * direct, means[1] * direct, upstream, direct));
+  }
+  Tensor composed(const Tensor& x, const Tensor& scale, const Tensor& shift, const Tensor& mean, const Tensor& inverse) const {
+    const Tensor unit = options.training ? population.standardized(x, options.eps) : (x - over_channels(mean, x)) * over_channels(inverse, x);
+    return unit * over_channels(scale, x) + over_channels(shift, x);
   }
 };
+
+/// x with its channels last in memory. If that takes a copy, forward and backward share it.
+Tensor with_channels_last(const Tensor& x) {
+  const Shape order = order_with_last(x.dim(), 1);
+  if (x.dim() == 2 || x.strides() == strides_in_order(x.shape(), order)) return x;
+  return x.permute(order).contiguous().permute(order_with_last(x.dim() - 1, x.dim() - 2).inserted(1, x.dim() - 1));
+}
 
 }  // namespace
 
@@ -177,8 +191,8 @@ Tensor layer_norm(const Input& x, const Shape& normalized_shape, const Tensor& w
           "an input of shape {} does not end in {}", x.shape(), normalized_shape);
   const Tensor scale = checked_or(weight, 1, x, normalized_shape);
   const Tensor shift = checked_or(bias, 0, x, normalized_shape);
-  if (normalized_shape.size() == 1) return normalize_rows(x.contiguous(), scale, shift, eps);
-  return normalize_rows(x.flatten(first).contiguous(), scale.flatten(), shift.flatten(), eps).reshape(x.shape());
+  if (normalized_shape.size() == 1) return dispatch(LayerNorm{eps}, x.contiguous(), scale, shift);
+  return dispatch(LayerNorm{eps}, x.flatten(first).contiguous(), scale.flatten(), shift.flatten()).reshape(x.shape());
 }
 
 Tensor batch_norm(const Input& x, const Tensor& running_mean, const Tensor& running_var, const Tensor& weight,
@@ -190,27 +204,26 @@ Tensor batch_norm(const Input& x, const Tensor& running_mean, const Tensor& runn
   const Shape channels = {x.size(1)};
   const Tensor scale = checked_or(weight, 1, x, channels);
   const Tensor shift = checked_or(bias, 0, x, channels);
-  Tensor centre = detail::copy_of(checked_or(running_mean, 0, x, channels));
+  Tensor centre = checked_or(running_mean, 0, x, channels).detach().clone();
   Tensor variance = checked_or(running_var, 1, x, channels).detach();
-  const Tensor values = Columns::laid_out(detail::alias(x, x.shape(), x.strides()));
-  const Population population(x, options.training && (detail::is_partial(x) || detail::is_partial(running_mean)));
+  const Tensor values = with_channels_last(x);
+  const Population population(x, options.training && (is_sharded(x) || is_sharded(running_mean)));
   if (const double count = population.count; options.training && count > 0) {
     require(count > 1,
             "needs more than one value for each channel in training, and got {}; call eval(), or use drop_last",
             x.shape());
-    std::tie(centre, variance) = population.statistics(values);
-    centre = centre.to(x.dtype());
-    if (running_mean.defined() && detail::context.recomputing == nullptr) {
+    const Values statistics = dispatch(BatchStatistics{population}, values);
+    centre = statistics[0].to(x.dtype());
+    variance = statistics[1];
+    if (running_mean.defined() && !is_recomputing()) {
       running_mean.detach() += options.momentum * (centre - running_mean.detach());
       running_var.detach() += options.momentum * (variance * (count / (count - 1)) - running_var.detach());
     }
   }
   const Tensor inverse = rsqrt(variance + options.eps).to(x.dtype());
-  return detail::record_builtin(
-      "batch_norm",
-      detail::computed_from(running_mean, Columns(values, centre).affine(scale.detach() * inverse, shift)),
-      {&x, &scale, &shift},
-      BatchNormRule{save(x), save(scale), save(shift), save(centre), save(inverse), options, population});
+  Tensor result = dispatch(BatchNorm{options, population}, values, scale, shift, centre, inverse);
+  result.impl().sharded |= is_sharded(running_mean);
+  return result;
 }
 
 }  // namespace backtape

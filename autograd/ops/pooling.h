@@ -2,7 +2,7 @@
 
 // Pooling over [batch, channels, height, width], or [batch, channels, length]. The batch is optional.
 
-#include <backtape/autograd/ops/window.h>
+#include <backtape/autograd/ops/size2.h>
 
 #include <optional>
 

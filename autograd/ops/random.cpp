@@ -11,18 +11,48 @@
 namespace backtape {
 namespace {
 
+using namespace detail;
+
 std::atomic<std::uint64_t> seed_for_new_threads = 0;
 std::atomic<int64_t> threads_seeded = 0;
 
+/// Takes the next numbers of a generator, which `run` holds with the distribution.
+template <class Run>
+struct Draw {
+  kinds::Effect kind;
+  Run run;
+};
+
+template <class Run>
+Tensor draw(const char* name, Run run, const auto&... inputs) {
+  return dispatch(Draw<Run>{name, std::move(run)}, inputs...);
+}
+
+/// Throws unless its input is true everywhere.
+struct Check {
+  static constexpr kinds::Effect kind{"check"};
+  std::string message;
+
+  Tensor run(const Tensor& holds) const { return require(all(holds).item<bool>(), "{}", message), holds; }
+};
+
+/// A result that has only x's shape from it still belongs to x's shard.
+Tensor sharded_like(const Tensor& x, Tensor result) {
+  if (is_sharded(x)) result.impl().sharded = true;
+  return result;
+}
+
 template <class T>
-Tensor drawn(const Shape& shape, Generator& generator, const auto& from_bits) {
-  Tensor result = detail::allocate(shape, dtype_of<T>);
-  T* const values = detail::data<T>(result);
+Tensor drawn(const char* name, const Shape& shape, Generator& generator, const auto& from_bits) {
+  return draw(name, [shape, from_bits, &generator] {
+  Tensor result = allocate(shape, dtype_of<T>);
+  T* const values = data<T>(result);
   const Generator stream = generator.take(result.numel());
-  kernels::parallel_for(result.numel(), 4 * result.numel(), [&](int64_t begin, int64_t end) {
+  parallel_for(result.numel(), 4 * result.numel(), [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) values[i] = from_bits(stream.peek(i));
   });
   return result;
+  });
 }
 
 constinit thread_local std::optional<Generator> threads_generator;
@@ -55,21 +85,22 @@ void manual_seed(std::uint64_t seed) {
 Tensor rand(const Shape& shape, DType type, Generator& generator) {
   require(is_floating(type), "random real numbers need a float type, not {}", type);
   if (type == kFloat32) {
-    return drawn<float>(shape, generator,
+    return drawn<float>("rand", shape, generator,
                         [](std::uint64_t bits) { return static_cast<float>(static_cast<int>(bits >> 40)) * 0x1p-24F; });
   }
-  return drawn<double>(shape, generator, [](std::uint64_t bits) {
+  return drawn<double>("rand", shape, generator, [](std::uint64_t bits) {
     return static_cast<double>(static_cast<int64_t>(bits >> 11)) * 0x1p-53;
   });
 }
 
 Tensor rand(const Shape& shape, Generator& generator) { return rand(shape, kFloat32, generator); }
 Tensor rand_like(const Input& x, Generator& generator) {
-  return detail::computed_from(x, rand(x.shape(), x.dtype(), generator));
+  return sharded_like(x, rand(x.shape(), x.dtype(), generator));
 }
 
 Tensor uniform(double low, double high, const Shape& shape, DType type, Generator& generator) {
   require(low <= high, "uniform: {} is above {}", low, high);
+  return draw("uniform", [=, &generator] {
   Tensor result = rand(shape, type, generator);
   // The width can overflow, and rounding can reach either bound.
   const auto [least, greatest] = type == kFloat32 ? bounds_in<float>(low, high) : bounds_in<double>(low, high);
@@ -77,15 +108,17 @@ Tensor uniform(double low, double high, const Shape& shape, DType type, Generato
   const double parts = high - low > std::numeric_limits<float>::max() ? 2 : 1;
   (result *= high / parts - low / parts) += low / parts;
   if (parts != 1) result *= parts;
-  detail::map_into(result, {kernels::of(type).clamp}, result, full({}, least, type), full({}, greatest, type));
+  map_into(result, {kernels::of(type).clamp}, result, full({}, least, type), full({}, greatest, type));
   return result;
+  });
 }
 
 Tensor randn(const Shape& shape, DType type, Generator& generator) {
+  return draw("randn", [shape, type, &generator] {
   // Box and Muller's transform: a radius and an angle give two independent values.
   const int64_t count = shape.numel();
-  const int64_t pairs = detail::ceil_div(count, 2);
-  Tensor result = detail::allocate(shape, type);
+  const int64_t pairs = ceil_div(count, 2);
+  Tensor result = allocate(shape, type);
   Generator radii = generator.take(pairs);
   Generator angles = generator.take(pairs);
   int64_t first = 0;
@@ -94,16 +127,17 @@ Tensor randn(const Shape& shape, DType type, Generator& generator) {
     const int64_t sines = std::min(size, count - pairs - first);
     const Tensor radius = sqrt(-2 * log(1 - rand({size}, type, radii)));
     const Tensor angle = 2 * std::numbers::pi * rand({size}, type, angles);
-    detail::copy_into(detail::alias(result, {size}, {1}, first), radius * cos(angle));
-    detail::copy_into(detail::alias(result, {sines}, {1}, pairs + first), slice(radius * sin(angle), 0, 0, sines));
+    copy_into(alias(result, {size}, {1}, first), radius * cos(angle));
+    copy_into(alias(result, {sines}, {1}, pairs + first), slice(radius * sin(angle), 0, 0, sines));
     first += size;
   } while (first < pairs);
   return result;
+  });
 }
 
 Tensor randn(const Shape& shape, Generator& generator) { return randn(shape, kFloat32, generator); }
 Tensor randn_like(const Input& x, Generator& generator) {
-  return detail::computed_from(x, randn(x.shape(), x.dtype(), generator));
+  return sharded_like(x, randn(x.shape(), x.dtype(), generator));
 }
 
 Tensor normal(double mean, double deviation, const Shape& shape, DType type, Generator& generator) {
@@ -115,38 +149,40 @@ Tensor normal(double mean, double deviation, const Shape& shape, DType type, Gen
 Tensor randint(int64_t low, int64_t high, const Shape& shape, Generator& generator) {
   int64_t range = 0;
   require(low < high && !__builtin_sub_overflow(high, low, &range), "randint: cannot draw from [{}, {})", low, high);
-  return drawn<int64_t>(shape, generator, [&](std::uint64_t bits) { return low + Generator::scaled(bits, range); });
+  return drawn<int64_t>("randint", shape, generator, [=](std::uint64_t bits) { return low + Generator::scaled(bits, range); });
 }
 
 Tensor randperm(int64_t count, Generator& generator) {
+  return draw("randperm", [count, &generator] {
   Tensor result = arange(count);
-  auto* const values = detail::data<int64_t>(result);
+  auto* const values = data<int64_t>(result);
   for (int64_t i = count - 1; i > 0; --i) std::swap(values[i], values[generator.below(i + 1)]);
   return result;
+  });
 }
 
 Tensor bernoulli(const Input& probabilities, Generator& generator) {
   const OpScope scope("bernoulli", probabilities.where);
-  detail::require_floating(probabilities);
-  require(all(probabilities >= 0 && probabilities <= 1).item<bool>(), "a probability is outside [0, 1]");
+  require_floating(probabilities);
+  dispatch(Check{"a probability is outside [0, 1]"}, probabilities >= 0 && probabilities <= 1);
   return (rand_like(probabilities, generator) < probabilities).to(probabilities.dtype());
 }
 
 Tensor dropout(const Input& x, double p, bool training, Generator& generator) {
   const OpScope scope("dropout", x.where);
   require(p >= 0 && p <= 1, "p must lie in [0, 1], and is {}", p);
-  detail::require_floating(x);
+  require_floating(x);
   if (!training || p == 0) return x;
   const auto threshold = static_cast<std::uint64_t>(p * 0x1p53);
   // A part of a batch takes its part of the draws that one process would make.
   std::optional<Generator> for_part;
-  if (detail::Shard* shard = detail::context.shard;
-      detail::is_partial(x) && &generator == &default_generator() && x.numel() % shard->count == 0) {
+  if (BatchShard* shard = context.shard;
+      is_sharded(x) && &generator == &default_generator() && x.numel() % shard->count == 0) {
     const int64_t each = x.numel() / shard->count;
     for_part.emplace(shard->generator.take(each * shard->whole)).take(each * shard->first);
   }
   const auto factors = [&]<class T>(T kept) {
-    return drawn<T>(x.shape(), for_part ? *for_part : generator,
+    return drawn<T>("dropout", x.shape(), for_part ? *for_part : generator,
                     [=](std::uint64_t bits) { return kept * static_cast<T>(bits >> 11 >= threshold); });
   };
   const double kept = p < 1 ? 1 / (1 - p) : 0;
@@ -157,23 +193,23 @@ Tensor multinomial(const Input& weights, int64_t count, bool replacement, Genera
   const OpScope scope("multinomial", weights.where);
   require(weights.dim() == 1 || weights.dim() == 2, "needs one or two axes, and got {}", weights.shape());
   const Tensor exact = weights.detach().to(kFloat64);
-  require(all(exact >= 0 && isfinite(exact)).item<bool>(), "a weight is negative, infinite or NaN");
+  dispatch(Check{"a weight is negative, infinite or NaN"}, exact >= 0 && isfinite(exact));
   const int64_t needed = replacement ? 1 : std::max<int64_t>(count, 1);
-  require(all(sum(exact > 0, -1) >= needed).item<bool>(), "a row of {} has fewer than {} weights above 0",
-          weights.shape(), needed);
+  dispatch(Check{fmt::format("a row of {} has fewer than {} weights above 0", weights.shape(), needed)}, sum(exact > 0, -1) >= needed);
   if (!replacement) {
     // Each index runs a race at the rate of its weight; the first to finish are a sample.
     return topk(log(exact) - log(-log(rand_like(exact, generator) + 0x1p-55)), count).indices;
   }
-  const Tensor totals = detail::row_major(cumsum(exact, -1));
-  Tensor result = detail::allocate(weights.shape().with(weights.dim() - 1, count), kInt64);
-  for (int64_t i = 0; i < result.numel(); ++i) {
-    const std::span row(detail::data<double>(totals) + i / count * weights.size(-1),
-                        static_cast<size_t>(weights.size(-1)));
-    const double target = std::min(generator.uniform() * row.back(), std::nextafter(row.back(), 0.0));
-    detail::data<int64_t>(result)[i] = std::ranges::upper_bound(row, target) - row.begin();
-  }
-  return result;
+  const auto pick = [count, &generator](const Tensor& totals) {
+    Tensor result = allocate(totals.shape().with(-1, count), kInt64);
+    for (int64_t i = 0; i < result.numel(); ++i) {
+      const std::span row(data<double>(totals) + i / count * totals.size(-1), static_cast<size_t>(totals.size(-1)));
+      const double target = std::min(generator.uniform() * row.back(), std::nextafter(row.back(), 0.0));
+      data<int64_t>(result)[i] = std::ranges::upper_bound(row, target) - row.begin();
+    }
+    return result;
+  };
+  return draw("multinomial", pick, cumsum(exact, -1));
 }
 
 }  // namespace backtape

@@ -1,4 +1,3 @@
-#include <backtape/autograd/kernels/pool.h>
 #include <backtape/autograd/ops.h>
 #include <backtape/autograd/ops/raw.h>
 
@@ -6,6 +5,8 @@
 
 namespace backtape {
 namespace {
+
+using namespace detail;
 
 template <class T>
 bool is_nan(T value) {
@@ -16,30 +17,33 @@ bool is_nan(T value) {
 Tensor rank_rows(const Tensor& x, int64_t axis, int64_t k, int64_t cycles_per_element, const auto& rank) {
   // Rows that `expand` repeats are ranked once, and of elements that it repeats the first k win.
   const int64_t length = x.strides()[axis] == 0 ? k : x.size(axis);
-  const Shape order = detail::order_with_last(x.dim(), axis);
-  const Shape shape = detail::compact(x).shape().with(axis, k);
-  const Tensor rows = detail::in_order(detail::alias(x, shape.with(axis, length), x.strides()), order);
-  Tensor indices = detail::allocate(shape, detail::strides_in_order(shape, order), kInt64);
+  const Shape order = order_with_last(x.dim(), axis);
+  const Shape shape = compact(x).shape().with(axis, k);
+  const Tensor rows = in_order(alias(x, shape.with(axis, length), x.strides()), order);
+  Tensor indices = allocate(shape, strides_in_order(shape, order), kInt64);
   with_type(x.dtype(), [&]<class T>() {
-    kernels::parallel_for(
+    parallel_for(
         k == 0 ? 0 : indices.numel() / k, cycles_per_element * rows.numel(), [&](int64_t begin, int64_t end) {
           for (int64_t row = begin; row < end; ++row) {
-            rank(std::span<const T>(detail::data<T>(rows) + row * length, static_cast<size_t>(length)),
-                 detail::data<int64_t>(indices) + row * k);
+            rank(std::span<const T>(data<T>(rows) + row * length, static_cast<size_t>(length)),
+                 data<int64_t>(indices) + row * k);
           }
         });
   });
   const Shape whole = x.shape().with(axis, k);
-  return shape == whole ? detail::row_major(indices) : detail::row_major_copy(indices.expand(whole));
+  return shape == whole ? row_major(indices) : row_major_copy(indices.expand(whole));
 }
 
-Tensor arg_extreme(const char* name, kernels::Reduction reduction, const Input& x, std::optional<Axis> named,
-                   bool keepdim) {
-  const OpScope scope(name, x.where);
-  const Tensor distinct = detail::compact(x);
-  const bool is_flat = !named || x.dim() == 0;
-  const int64_t axis = detail::wrap_axis(named.value_or(0), is_flat ? Shape(x.numel()) : x.shape());
-  const Tensor values = is_flat ? distinct.flatten() : Tensor(x);
+/// Along one axis or, if `is_flat`, over all elements in row-major order.
+struct ArgExtreme {
+  kinds::Constant kind;
+  kernels::Reduction reduction;
+  int64_t axis;
+  bool is_flat, keepdim;
+
+  Tensor run(const Tensor& x) const {
+  const Tensor distinct = compact(x);
+  const Tensor values = is_flat ? distinct.flatten() : x;
   require(values.shape()[axis] > 0, "there are no elements along axis {} of {}", axis, x.shape());
   const auto reduce = kernels::of(x.dtype()).reduce_each_row[reduction];
   const Tensor indices = rank_rows(values, axis, 1, 2, [&]<class T>(std::span<const T> row, int64_t* index) {
@@ -53,13 +57,56 @@ Tensor arg_extreme(const char* name, kernels::Reduction reduction, const Input& 
     *index = (is_nan(best) ? std::ranges::find_if(row, is_nan<T>) : std::ranges::find(row, best)) - row.begin();
   });
   if (is_flat) {
-    int64_t& index = *detail::data<int64_t>(indices);
-    index = detail::offset_of(index, distinct.shape(), detail::contiguous_strides(x.shape()));
+    int64_t& index = *data<int64_t>(indices);
+    index = offset_of(index, distinct.shape(), contiguous_strides(x.shape()));
   }
   const Shape kept = is_flat ? Shape::filled(x.dim(), 1) : indices.shape();
   const Shape shape = keepdim ? kept : indices.shape().without(axis);
-  return detail::alias(indices, shape, detail::contiguous_strides(shape));
+  return alias(indices, shape, contiguous_strides(shape));
 }
+
+};
+
+Tensor arg_extreme(const char* name, kernels::Reduction reduction, const Input& x, std::optional<Axis> named,
+                   bool keepdim) {
+  const OpScope scope(name, x.where);
+  const bool is_flat = !named || x.dim() == 0;
+  const int64_t axis = wrap_axis(named.value_or(0), is_flat ? Shape(x.numel()) : x.shape());
+  return dispatch(ArgExtreme{name, reduction, axis, is_flat, keepdim}, x);
+}
+
+/// Gives the indices alone.
+struct TopK {
+  static constexpr kinds::Constant kind{"topk"};
+  int64_t axis, k;
+  bool largest;
+
+  Tensor run(const Tensor& x) const {
+  return rank_rows(x, axis, k, 20, [&]<class T>(std::span<const T> row, int64_t* best) {
+    using Item = std::pair<T, int64_t>;
+    const auto above = [](T a, T b) { return a > b || (is_nan(a) && !is_nan(b)); };
+    const auto before = [&](const Item& a, const Item& b) -> bool {
+      if (above(a.first, b.first)) return largest;
+      return above(b.first, a.first) ? !largest : a.second < b.second;
+    };
+    // Candidates gather until there are twice too many; then the worse half goes, and sets the bar.
+    pool::Vector<Item> items;
+    const int64_t capacity = std::min(std::ssize(row), 2 * k + 16);
+    items.reserve(static_cast<size_t>(capacity));
+    bool has_bar = false;
+    for (int64_t i = 0; i < std::ssize(row); ++i) {
+      if (has_bar && !(largest ? above(row[i], items[k - 1].first) : above(items[k - 1].first, row[i]))) continue;
+      items.emplace_back(row[i], i);
+      if (std::ssize(items) < capacity || capacity == k) continue;
+      std::ranges::nth_element(items, items.begin() + (k - 1), before);
+      items.resize(static_cast<size_t>(k));
+      has_bar = true;
+    }
+    std::ranges::sort(items, before);
+    for (int64_t i = 0; i < k; ++i) best[i] = items[i].second;
+  });
+  }
+};
 
 ValuesAndIndices picked(const Tensor& x, int64_t axis, const Tensor& indices, bool keepdim) {
   const Tensor values = gather(x, axis, indices);
@@ -89,32 +136,9 @@ ValuesAndIndices min(const Input& x, Axis axis, Flag keepdim) {
 
 ValuesAndIndices topk(const Input& x, int64_t k, Axis axis, Flag largest) {
   const OpScope scope("topk", x.where);
-  axis = detail::wrap_axis(axis, x.shape());
+  axis = wrap_axis(axis, x.shape());
   require(k >= 0 && k <= x.shape()[axis], "cannot take {} elements along axis {} of {}", k, axis, x.shape());
-  const Tensor indices = rank_rows(x, axis, k, 20, [&]<class T>(std::span<const T> row, int64_t* best) {
-    using Item = std::pair<T, int64_t>;
-    const auto above = [](T a, T b) { return a > b || (is_nan(a) && !is_nan(b)); };
-    const auto before = [&](const Item& a, const Item& b) -> bool {
-      if (above(a.first, b.first)) return largest;
-      return above(b.first, a.first) ? !largest : a.second < b.second;
-    };
-    // Candidates gather until there are twice too many; then the worse half goes, and sets the bar.
-    pool::Vector<Item> items;
-    const int64_t capacity = std::min(std::ssize(row), 2 * k + 16);
-    items.reserve(static_cast<size_t>(capacity));
-    bool has_bar = false;
-    for (int64_t i = 0; i < std::ssize(row); ++i) {
-      if (has_bar && !(largest ? above(row[i], items[k - 1].first) : above(items[k - 1].first, row[i]))) continue;
-      items.emplace_back(row[i], i);
-      if (std::ssize(items) < capacity || capacity == k) continue;
-      std::ranges::nth_element(items, items.begin() + (k - 1), before);
-      items.resize(static_cast<size_t>(k));
-      has_bar = true;
-    }
-    std::ranges::sort(items, before);
-    for (int64_t i = 0; i < k; ++i) best[i] = items[i].second;
-  });
-  return picked(x, axis, indices, true);
+  return picked(x, axis, dispatch(TopK{axis, k, largest}, x), true);
 }
 
 ValuesAndIndices sort(const Input& x, Axis axis, Flag descending) {

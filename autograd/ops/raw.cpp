@@ -1,12 +1,12 @@
+#include <backtape/autograd/ops/factories.h>
 #include <backtape/autograd/ops/raw.h>
-#include <backtape/autograd/tape.h>
 
 #include <algorithm>
 #include <array>
 
 namespace backtape::detail {
 
-void map_strided(const Tensor& out, const kernels::Map& function, std::span<const Tensor* const> inputs) {
+void map_strided(const Tensor& out, const kernels::Map& function, Inputs inputs) {
   std::array<kernels::Array, kernels::kMaxArrays> arrays;
   arrays[0] = {data(out), out.strides(), out.dtype()};
   for (size_t i = 0; i < inputs.size(); ++i) {
@@ -16,7 +16,7 @@ void map_strided(const Tensor& out, const kernels::Map& function, std::span<cons
   kernels::map(function, out.shape(), std::span(arrays).first(inputs.size() + 1));
 }
 
-Tensor allocate_result(DType type, std::span<const Tensor* const> inputs) {
+Tensor allocate_result(DType type, Inputs inputs) {
   Shape shape = inputs[0]->shape();
   for (const Tensor* input : inputs.subspan(1)) shape = broadcast_shapes(shape, input->shape());
   for (const Tensor* input : inputs) {
@@ -30,6 +30,23 @@ Tensor allocate_result(DType type, std::span<const Tensor* const> inputs) {
 void copy_into(const Tensor& to, const Tensor& from) {
   map_into(to, {to.dtype() == from.dtype() ? nullptr : kernels::of(from.dtype()).cast_to[to.dtype()]}, from);
 }
+
+void add_into(const Tensor& total, const Tensor& term) {
+  map_into(total, {kernels::of(total.dtype()).binary[kernels::Binary::Add]}, total, term);
+}
+
+Tensor safe_from(const Tensor& target, const Tensor& values) {
+  const auto end_of = [](const Tensor& x) { return data(x) + extent(x.shape(), x.strides()) * element_size(x.dtype()); };
+  const bool overlap = std::less<>()(data(target), end_of(values)) && std::less<>()(data(values), end_of(target));
+  return overlap ? copy_of(values) : values;
+}
+
+void write_into(const Tensor& target, const Tensor& values) {
+  mark_changed(target);
+  copy_into(target, safe_from(target, values));
+}
+
+Tensor lazy_zeros(const Shape& shape, DType type) { return alias(zeros({}, type), shape, Shape::filled(shape.size(), 0)); }
 
 Tensor copy_of(const Tensor& x) { return map(x.dtype(), {}, x); }
 
@@ -56,15 +73,13 @@ Shape order_with_last(int64_t rank, int64_t axis) {
   for (int64_t other = 0; other < rank; ++other) {
     if (other != axis) order.push_back(other);
   }
-  order.push_back(axis);
+  if (rank > 0) order.push_back(axis);
   return order;
 }
 
 Tensor view(const Tensor& x, const Shape& shape, const Shape& strides, int64_t offset) {
   Tensor result = alias(x, shape, strides, offset);
-  TensorImpl& source = x.impl();
-  result.impl().base = source.base ? source.base : Ref<TensorImpl>::share(&source);
-  result.impl().rewrites = source.rewrites;
+  tie_to_base(result, x);
   return result;
 }
 
@@ -73,9 +88,7 @@ Tensor compact(const Tensor& x) {
   for (int64_t axis = 0; axis < x.dim(); ++axis) {
     if (x.strides()[axis] == 0 && shape[axis] > 1) shape[axis] = 1;
   }
-  Tensor distinct = alias(x, shape, x.strides());
-  distinct.impl().partial = x.impl().partial;
-  return distinct;
+  return alias(x, shape, x.strides());
 }
 
 void require_floating(const Tensor& x) {

@@ -31,7 +31,7 @@ void reduce_into(const Tensor& out, Reduction reduction, const Piece& whole,
   const int64_t bands = std::min({size, most, ceil_div(x.numel(), kPieceElements)});
   const Shape shape = out.shape().with(axis, bands);
   const Tensor results = is_reduced ? allocate(shape, strides_in_order(shape, order), out.dtype()) : out;
-  kernels::parallel_for(bands, x.numel(), [&](int64_t begin, int64_t end) {
+  parallel_for(bands, x.numel(), [&](int64_t begin, int64_t end) {
     for (int64_t band = begin; band < end; ++band) {
       const auto part = [&](const Tensor& one) {
         return narrowed(one, x.dim(), axis, size * band / bands, size * (band + 1) / bands);
@@ -86,20 +86,37 @@ Tensor reduce_terms(Reduction reduction, const Shape& kept, const Piece& whole,
   return result;
 }
 
-Reducer::Reducer(const Tensor& x, const Axes& axes, bool keepdim)
-    : values(x.is_contiguous() ? x : compact(x)), kept(x.shape()), distinct_kept_(values.shape()) {
-  Shape named = Shape::filled(std::max<int64_t>(x.dim(), 1), axes.empty() ? 1 : 0);
+ReducedAxes ReducedAxes::of(const Shape& shape, const Axes& axes, bool keepdim) {
+  ReducedAxes resolved{axes.empty() ? ~0U : 0, keepdim};
   for (const int64_t axis : axes) {
-    const int64_t index = wrap_axis(axis, x.shape(), x.dim() == 0 ? 1 : 0);
-    require(named[index]++ == 0, "the axes {} name one twice for the shape {}", axes, x.shape());
+    const int64_t index = wrap_axis(axis, shape, shape.empty() ? 1 : 0);
+    require(!resolved.has(index), "the axes {} name one twice for the shape {}", axes, shape);
+    resolved.bits |= 1U << index;
   }
-  for (int64_t axis = 0; axis < x.dim(); ++axis) {
-    if (named[axis] == 0 || keepdim) result_axes_.push_back(axis);
-    if (named[axis] == 0) continue;
-    count *= std::exchange(kept[axis], 1);
-    distinct_count *= std::exchange(distinct_kept_[axis], 1);
-  }
+  resolved.bits &= (1U << shape.size()) - 1;
+  return resolved;
 }
+
+Shape ReducedAxes::kept(Shape shape) const {
+  for (int64_t axis = 0; axis < shape.size(); ++axis) {
+    if (has(axis)) shape[axis] = 1;
+  }
+  return shape;
+}
+
+int64_t ReducedAxes::count(const Shape& shape) const {
+  int64_t count = 1;
+  for (int64_t axis = 0; axis < shape.size(); ++axis) count *= has(axis) ? shape[axis] : 1;
+  return count;
+}
+
+Reducer::Reducer(const Tensor& x, ReducedAxes axes)
+    : values(x.is_contiguous() ? x : compact(x)),
+      count(axes.count(x.shape())),
+      distinct_count(axes.count(values.shape())),
+      axes_(axes),
+      kept_(axes.kept(x.shape())),
+      distinct_kept_(axes.kept(values.shape())) {}
 
 Tensor Reducer::operator()(Reduction reduction) const {
   if (is_dense(values)) return reduce_whole(reduction, distinct_kept_, values);
@@ -107,15 +124,16 @@ Tensor Reducer::operator()(Reduction reduction) const {
 }
 
 Tensor Reducer::result(Tensor step) const {
-  if (step.shape() != kept)
-    step = row_major_copy(alias(step, kept, broadcast_strides(step.shape(), step.strides(), kept)));
-  if (!step.is_sole_owner()) step = alias(step, kept, step.strides());
+  if (step.shape() != kept_) step = row_major_copy(step.expand(kept_));
+  if (!is_sole_owner(step)) step = alias(step);
+  if (axes_.keepdim) return step;
   // Dropping axes of size 1 changes nothing else about a tensor.
   TensorImpl& impl = step.impl();
   const Shape strides = std::exchange(impl.strides, {});
   impl.shape = {};
-  for (const int64_t axis : result_axes_) {
-    impl.shape.push_back(kept[axis]);
+  for (int64_t axis = 0; axis < kept_.size(); ++axis) {
+    if (axes_.has(axis)) continue;
+    impl.shape.push_back(kept_[axis]);
     impl.strides.push_back(strides[axis]);
   }
   return step;

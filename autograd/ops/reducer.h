@@ -1,6 +1,6 @@
 #pragma once
 
-// The values of reductions, in any layout and with little memory. Nothing here is recorded.
+// The values of reductions, in any layout and with little memory.
 
 #include <backtape/autograd/ops/raw.h>
 #include <backtape/autograd/ops/reductions.h>
@@ -19,17 +19,33 @@ using Piece = std::array<Tensor, 3>;
 Tensor reduce_terms(kernels::Reduction reduction, const Shape& kept, const Piece& whole,
                     const std::function<Tensor(const Piece&)>& terms);
 
+/// A reduction's axes, resolved against its input's shape.
+struct ReducedAxes {
+  static ReducedAxes of(const Shape& shape, const Axes& axes, bool keepdim);
+
+  bool has(int64_t axis) const { return (bits >> axis & 1) != 0; }
+  /// The input's shape, with 1 for the reduced axes.
+  Shape kept(Shape shape) const;
+  /// The elements that go into each result.
+  int64_t count(const Shape& shape) const;
+  ReducedAxes with_keepdim() const { return {bits, true}; }
+  /// The op `sum` over them.
+  Tensor sum(const Tensor& x) const;
+
+  unsigned bits;
+  bool keepdim;
+};
+
 /// One reduction of one tensor. It works on the distinct elements, and its steps keep the reduced axes.
 class Reducer {
  public:
-  Reducer(const Tensor& x, const Axes& axes, bool keepdim);
+  Reducer(const Tensor& x, ReducedAxes axes);
 
   Tensor operator()(kernels::Reduction reduction) const;
   /// Of the `terms` of pieces of the elements, and of up to two earlier steps.
   template <class Terms>
   Tensor operator()(kernels::Reduction reduction, const Terms& terms, const Tensor& second = {},
                     const Tensor& third = {}) const {
-    const Unrecorded unrecorded;
     return reduce_terms(reduction, distinct_kept_, {values, second, third}, std::cref(terms));
   }
   /// The first element of each group.
@@ -37,14 +53,14 @@ class Reducer {
   /// A step's values as the op's result.
   Tensor result(Tensor step) const;
 
-  Tensor values;      // the distinct elements
-  Shape kept;         // the input's shape, with 1 for the reduced axes
-  int64_t count = 1;  // elements that go into each result
-  int64_t distinct_count = 1;
+  Tensor values;  // the distinct elements
+  int64_t count;  // elements that go into each result
+  int64_t distinct_count;
 
  private:
+  ReducedAxes axes_;
+  Shape kept_;
   Shape distinct_kept_;
-  Shape result_axes_;
 };
 
 }  // namespace backtape::detail

@@ -9,8 +9,7 @@
 namespace backtape {
 namespace {
 
-using detail::Piece;
-using detail::Reducer;
+using namespace detail;
 using kernels::Reduction;
 
 /// The terms of a reduction in another type.
@@ -18,55 +17,135 @@ auto converted_to(DType type) {
   return [type](const Piece& piece) { return piece[0].to(type); };
 }
 
-Tensor extreme(const char* name, Reduction reduction, const Input& x, const Axes& axes, bool keepdim) {
+struct Sum {
+  static constexpr kinds::Linear kind{"sum"};
+  ReducedAxes axes;
+  bool is_of_a_shard = false;
+
+  Tensor run(const Tensor& x) const {
+    const Reducer reduce(x, axes);
+    Tensor totals = x.dtype() < kInt64 ? reduce(Reduction::Sum, converted_to(kInt64)) : reduce(Reduction::Sum);
+    if (reduce.count != reduce.distinct_count) totals = totals * (reduce.count / reduce.distinct_count);
+    return reduce.result(std::move(totals));
+  }
+  void transpose(ReverseStep& step) const {
+    // Only the user knows whether such a sum is the loss, or is about to be divided by this rank's examples.
+    require(!is_of_a_shard || !is_filling_grads(),
+            "it adds up this rank's examples alone; take their mean, or the DataParallel's batch_sum");
+    step.give(0, step.grad().reshape(axes.kept(step.input_shape(0))).expand(step.input_shape(0)));
+  }
+};
+
+struct Mean {
+  static constexpr kinds::Linear kind{"mean"};
+  ReducedAxes axes;
+
+  static Tensor means(const Reducer& reduce) {
+    const int64_t count = reduce.distinct_count;
+    if (!is_floating(reduce.values.dtype())) return (reduce(Reduction::Sum, converted_to(kFloat64)) / count).to(kFloat32);
+    const Tensor totals = reduce(Reduction::Sum);
+    if (count == 0 || all_finite(totals)) return totals / count;
+    // A total can overflow although its mean fits.
+    return where(isfinite(totals), totals / count,
+                 reduce(Reduction::Sum, [&](const Piece& piece) { return piece[0] / count; }));
+  }
+  Tensor run(const Tensor& x) const {
+    const Reducer reduce(x, axes);
+    return reduce.result(means(reduce));
+  }
+  void transpose(ReverseStep& step) const {
+    const Shape& shape = step.input_shape(0);
+    step.give(0, (step.grad() / axes.count(shape)).reshape(axes.kept(shape)).expand(shape));
+  }
+};
+
+struct Extreme {
+  kinds::Reduction kind;
+  ReducedAxes axes;
+  Reduction reduction;
+
+  Tensor run(const Tensor& x) const {
+    const Reducer reduce(x, axes);
+    return reduce.result(reduce(reduction));
+  }
+  Tensor partial(const Tensor& g, const Call& call) const {
+    const Tensor x = call.input(0);
+    const Tensor winners = (x == call.value(0).reshape(axes.kept(x.shape()))).to(g.dtype());
+    return winners * (g / axes.with_keepdim().sum(winners));
+  }
+};
+
+Tensor extreme(const char* name, Reduction reduction, const Input& x, const Axes& named, bool keepdim) {
   const OpScope scope(name, x.where);
-  const Reducer reduce(x, axes, keepdim);
-  require(reduce.count > 0, "there are no elements along the axes {} of {}", axes, x.shape());
-  Tensor result = reduce.result(reduce(reduction));
-  Saved y = save(result);
-  return detail::record_builtin(name, std::move(result),
-                                wrt(x, [x = save(x), y = std::move(y), kept = reduce.kept](const Tensor& grad) {
-                                  const Tensor winners = (*x == y->reshape(kept)).to(grad.dtype());
-                                  return winners * (grad.reshape(kept) / sum_to(winners, kept));
-                                }));
+  const auto axes = ReducedAxes::of(x.shape(), named, keepdim);
+  require(axes.count(x.shape()) > 0, "there are no elements along the axes {} of {}", named, x.shape());
+  return dispatch(Extreme{{name, kFirst | kResult}, axes, reduction}, x);
 }
+
+/// `all` is the least truth value, and `any` the greatest.
+struct Truth {
+  kinds::Constant kind;
+  ReducedAxes axes;
+  Reduction reduction;
+
+  Tensor run(const Tensor& x) const {
+    const Reducer reduce(x, axes);
+    return reduce.result(x.dtype() == kBool ? reduce(reduction) : reduce(reduction, converted_to(kBool)));
+  }
+};
 
 Tensor truth(const char* name, Reduction reduction, const Input& x, const Axes& axes, bool keepdim) {
   const OpScope scope(name, x.where);
-  const Reducer reduce(x, axes, keepdim);
-  return reduce.result(x.dtype() == kBool ? reduce(reduction) : reduce(reduction, converted_to(kBool)));
+  return dispatch(Truth{name, ReducedAxes::of(x.shape(), axes, keepdim), reduction}, x);
 }
 
-Tensor means(const Reducer& reduce) {
-  const detail::Unrecorded unrecorded;
-  const int64_t count = reduce.distinct_count;
-  if (!is_floating(reduce.values.dtype())) return (reduce(Reduction::Sum, converted_to(kFloat64)) / count).to(kFloat32);
-  const Tensor totals = reduce(Reduction::Sum);
-  if (count == 0 || all_finite(totals)) return totals / count;
-  // A total can overflow although its mean fits.
-  return where(isfinite(totals), totals / count,
-               reduce(Reduction::Sum, [&](const Piece& piece) { return piece[0] / count; }));
-}
+/// The residuals are a shift that prevents overflow, exp(x − shift), and the totals of that.
+struct LogSumExp {
+  static constexpr kinds::Reduction kind{"logsumexp", kFirst | kResiduals};
+  ReducedAxes axes;
+  bool is_differentiated;
+
+  std::array<Tensor, 4> run(const Tensor& x) const {
+    const Reducer reduce(x, axes);
+    const Tensor peak = reduce(Reduction::Max).to(floating_for(x.dtype()));
+    const Tensor shift = where(isfinite(peak), peak, 0);
+    const auto power = [](const Piece& piece) { return exp(piece[0] - piece[1]); };
+    const Tensor powers = is_differentiated ? power({reduce.values, shift}) : Tensor();
+    Tensor totals = is_differentiated ? axes.with_keepdim().sum(powers) : reduce(Reduction::Sum, power, shift);
+    if (reduce.count != reduce.distinct_count) totals *= reduce.count / reduce.distinct_count;
+    return {reduce.result(log(totals) + shift), shift, powers, totals};
+  }
+  Tensor partial(const Tensor& g, const Call& call) const {
+    if (is_final()) return (call.value(2) * (g / call.value(3))).expand(call.input_shape(0));
+    const Tensor powers = exp(call.input(0) - call.value(1));
+    return powers * (g / axes.with_keepdim().sum(powers));
+  }
+};
 
 /// Running sums from either end. They are kept in the widest type, so that float32 does not stall.
-Tensor running_sums(const Tensor& x, int64_t axis, bool backwards) {
-  Tensor result = detail::allocate(x.shape(), std::max(x.dtype(), kInt64));
+struct Cumsum {
+  static constexpr kinds::Linear kind{"cumsum"};
+  int64_t axis;
+  bool backwards;
+
+  Tensor run(const Tensor& x) const {
+  Tensor result = allocate(x.shape(), std::max(x.dtype(), kInt64));
   const bool is_ready = x.is_contiguous() && x.dtype() == result.dtype();
-  if (!is_ready) detail::copy_into(result, x);
+  if (!is_ready) copy_into(result, x);
   const Tensor& source = is_ready ? x : result;
-  const detail::AroundAxis around(x.shape(), axis);
+  const AroundAxis around(x.shape(), axis);
   constexpr int64_t kLanes = 64;
-  const int64_t bands = detail::ceil_div(around.inner, kLanes);
+  const int64_t bands = ceil_div(around.inner, kLanes);
   with_type(result.dtype(), [&]<class T>() {
     using Total = std::conditional_t<std::floating_point<T>, double, std::uint64_t>;
-    kernels::parallel_for(around.outer * bands, 2 * x.numel(), [&](int64_t begin, int64_t end) {
+    parallel_for(around.outer * bands, 2 * x.numel(), [&](int64_t begin, int64_t end) {
       for (int64_t task = begin; task < end; ++task) {
         const int64_t lanes = std::min(kLanes, around.inner - task % bands * kLanes);
         const int64_t step = backwards ? -around.inner : around.inner;
         int64_t at =
             (task / bands * around.length + (backwards ? around.length - 1 : 0)) * around.inner + task % bands * kLanes;
-        const T* const from = detail::data<T>(source);
-        T* const to = detail::data<T>(result);
+        const T* const from = data<T>(source);
+        T* const to = data<T>(result);
         if (lanes == 1) {  // a total in a register, for the common last axis
           Total total = 0;
           for (int64_t i = 0; i < around.length; ++i, at += step)
@@ -81,39 +160,27 @@ Tensor running_sums(const Tensor& x, int64_t axis, bool backwards) {
       }
     });
   });
-  return detail::record_builtin("cumsum", std::move(result),
-                                wrt(x, [=](const Tensor& grad) { return running_sums(grad, axis, !backwards); }));
-}
+    return result;
+  }
+  void transpose(ReverseStep& step) const { step.give(0, dispatch(Cumsum{axis, !backwards}, step.grad())); }
+};
 
 }  // namespace
 
+Tensor ReducedAxes::sum(const Tensor& x) const { return dispatch(Sum{*this}, x); }
+
 Tensor sum(const Input& x, const Axes& axes, Flag keepdim) {
   const OpScope scope("sum", x.where);
-  const Reducer reduce(x, axes, keepdim);
-  Tensor totals = x.dtype() < kInt64 ? reduce(Reduction::Sum, converted_to(kInt64)) : reduce(Reduction::Sum);
-  if (reduce.count != reduce.distinct_count) totals = totals * (reduce.count / reduce.distinct_count);
-  // Only the user knows whether such a sum is the loss, or is about to be divided by this rank's examples.
-  const bool is_ambiguous =
-      detail::is_partial(x) && scope.is_outermost() && x.dim() > 0 && (axes.empty() || axes.size() == x.dim());
-  return detail::record_builtin(
-      "sum", reduce.result(std::move(totals)),
-      wrt(x, [input = x.shape(), kept = reduce.kept, is_ambiguous](const Tensor& grad) {
-        require(!is_ambiguous || detail::context.after_backward == nullptr,
-                "it adds up this rank's examples alone; take their mean, or the DataParallel's batch_sum");
-        return grad.reshape(kept).expand(input);
-      }));
+  const bool is_of_a_shard = is_sharded(x) && scope.is_outermost() && x.dim() > 0 && (axes.empty() || axes.size() == x.dim());
+  return dispatch(Sum{ReducedAxes::of(x.shape(), axes, keepdim), is_of_a_shard}, x);
 }
 
 Tensor mean(const Input& x, const Axes& axes, Flag keepdim) {
   const OpScope scope("mean", x.where);
-  const Reducer reduce(x, axes, keepdim);
-  Tensor result =
-      detail::record_builtin("mean", reduce.result(means(reduce)),
-                             wrt(x, [input = x.shape(), kept = reduce.kept, count = reduce.count](const Tensor& grad) {
-                               return (grad / count).reshape(kept).expand(input);
-                             }));
+  const Mean op{ReducedAxes::of(x.shape(), axes, keepdim)};
+  Tensor result = dispatch(op, x);
   // The ranks' gradients are averaged, so a mean over the examples stands for the whole batch's.
-  if (axes.empty() || (x.dim() > 0 && reduce.kept[0] != x.size(0))) result.impl().partial = false;
+  if (axes.empty() || (op.axes.has(0) && x.size(0) != 1)) result.impl().sharded = false;
   return result;
 }
 
@@ -128,34 +195,12 @@ Tensor all(const Input& x, const Axes& axes, Flag keepdim) { return truth("all",
 
 Tensor logsumexp(const Input& x, const Axes& axes, Flag keepdim) {
   const OpScope scope("logsumexp", x.where);
-  const Reducer reduce(x, axes, keepdim);
-  const bool keeps_powers = is_grad_enabled() && x.requires_grad();
-  Tensor shift;
-  Tensor powers;
-  Tensor totals;
-  Tensor logs;
-  {
-    const detail::Unrecorded unrecorded;
-    const Tensor peak = reduce(Reduction::Max).to(detail::floating_for(x.dtype()));
-    shift = where(isfinite(peak), peak, 0);
-    const auto power = [](const Piece& piece) { return exp(piece[0] - piece[1]); };
-    if (keeps_powers) powers = power({reduce.values, shift});
-    totals = keeps_powers ? sum(powers, axes, true) : reduce(Reduction::Sum, power, shift);
-    if (reduce.count != reduce.distinct_count) totals *= reduce.count / reduce.distinct_count;
-    logs = log(totals) + shift;
-  }
-  const auto rule = [x = save(x), shift = save(shift), powers = save(powers), totals = save(totals),
-                     kept = reduce.kept](const Tensor& grad) {
-    if (!is_grad_enabled()) return (*powers * (grad.reshape(kept) / *totals)).expand(x->shape());
-    const Tensor again = exp(*x - *shift);
-    return again * (grad.reshape(kept) / sum_to(again, kept));
-  };
-  return detail::record_builtin("logsumexp", reduce.result(std::move(logs)), wrt(x, rule));
+  return dispatch(LogSumExp{ReducedAxes::of(x.shape(), axes, keepdim), is_differentiated(x)}, x);
 }
 
 Tensor cumsum(const Input& x, Axis axis) {
   const OpScope scope("cumsum", x.where);
-  return running_sums(x, detail::wrap_axis(axis, x.shape()), false);
+  return dispatch(Cumsum{wrap_axis(axis, x.shape()), false}, x);
 }
 
 Tensor sum_to(const Input& x, const Shape& shape) {

@@ -9,6 +9,6 @@ Tensor softmax(const Input& x, Axis axis);
 /// log(softmax(x)), exact also where the probabilities underflow.
 Tensor log_softmax(const Input& x, Axis axis);
 /// −log_softmax(logits)[i, labels[i]] for each row i, in one pass: the heart of nn::cross_entropy.
-Tensor softmax_surprise(const Input& logits, const Tensor& labels);
+Tensor softmax_cross_entropy(const Input& logits, const Tensor& labels);
 
 }  // namespace backtape

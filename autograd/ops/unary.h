@@ -1,6 +1,6 @@
 #pragma once
 
-// Element-wise functions of one tensor. Their formulas are in kernels/formulas.inc.
+// Element-wise functions of one tensor. Their formulas are in cpu/formulas.inc.
 
 #include <backtape/autograd/tensor.h>
 

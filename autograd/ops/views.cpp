@@ -7,8 +7,7 @@
 namespace backtape {
 namespace {
 
-using detail::unchanged;
-using detail::wrap_axis;
+using namespace detail;
 
 Shape with_inferred_size(const Shape& from, Shape sizes) {
   const Shape asked = sizes;
@@ -25,7 +24,7 @@ Shape with_inferred_size(const Shape& from, Shape sizes) {
 
 /// Strides that show x in another shape, if each run of axes that is merged or split is evenly spaced.
 std::optional<Shape> strides_for(const Tensor& x, const Shape& sizes) {
-  Shape strides = detail::contiguous_strides(sizes);
+  Shape strides = contiguous_strides(sizes);
   if (x.is_contiguous()) return strides;
   int64_t old_axis = x.dim() - 1;
   int64_t stride = 1;
@@ -44,69 +43,114 @@ std::optional<Shape> strides_for(const Tensor& x, const Shape& sizes) {
   return strides;
 }
 
-struct ReshapeRule {
-  Shape from;
+/// A view if the strides allow, or else a copy.
+struct Reshape {
+  static constexpr kinds::Linear kind{"reshape"};
+  Shape shape;
 
-  void operator()(BackwardStep& step) const { step.give(0, reshape(step.grad(), from)); }
-  bool locate(detail::Region& box) const {
-    const auto long_axes = [](const Shape& shape) {
+  Tensor run(const Tensor& x) const {
+    const std::optional<Shape> strides = strides_for(x, shape);
+    return strides ? view(x, shape, *strides) : alias(row_major_copy(x), shape, contiguous_strides(shape));
+  }
+  static void transpose(ReverseStep& step) { step.give(0, reshape(step.grad(), step.input_shape(0))); }
+  static bool locate(Region& box, const Shape& input) {
+    const auto long_axes = [](const Shape& all) {
       Shape sizes;
-      for (const int64_t size : shape) {
+      for (const int64_t size : all) {
         if (size != 1) sizes.push_back(size);
       }
       return sizes;
     };
     // Row-major places stay the same, but a range may now run over the end of an axis.
-    if (box.shape.numel() > 1 && long_axes(from).size() > 1 && long_axes(from) != long_axes(box.whole)) return false;
-    box.whole = from;
+    if (box.shape.numel() > 1 && long_axes(input).size() > 1 && long_axes(input) != long_axes(box.whole)) return false;
+    box.whole = input;
     return true;
   }
 };
 
-struct PermuteRule {
-  Shape inverse;
+struct Permute {
+  static constexpr kinds::Linear kind{"permute"};
+  Shape axes;
 
-  void operator()(BackwardStep& step) const { step.give(0, permute(step.grad(), inverse)); }
-  bool locate(detail::Region& box) const {
-    detail::Region all{{}, {}, box.whole, detail::strides_in_order(box.whole, inverse)};
-    for (const int64_t axis : inverse) all.whole.push_back(box.whole[axis]);
-    box = box.within(all);
+  Shape permuted(const Shape& list) const {
+    Shape result;
+    for (const int64_t axis : axes) result.push_back(list[axis]);
+    return result;
+  }
+  Tensor run(const Tensor& x) const { return view(x, permuted(x.shape()), permuted(x.strides())); }
+  void transpose(ReverseStep& step) const {
+    Permute inverse = *this;
+    for (int64_t i = 0; i < axes.size(); ++i) inverse.axes[axes[i]] = i;
+    step.give(0, dispatch(inverse, step.grad()));
+  }
+  bool locate(Region& box, const Shape& input) const {
+    box = box.within({input, {}, box.whole, permuted(contiguous_strides(input))});
     return true;
   }
 };
 
-/// Records the view of x that `box` describes for any strides of x.
-Tensor record_box(const char* name, const Tensor& x, const auto& box) {
-  const detail::Region own = box(x.strides());
-  Tensor result = detail::view(x, own.shape, own.strides, own.offset);
-  const Tensor* const inputs[] = {&x};
-  if (detail::wants_entry({&result, 1}, inputs)) {
-    detail::add_entry(name, {&result, 1}, inputs, detail::RegionRule{box(detail::contiguous_strides(x.shape()))});
+struct Expand {
+  static constexpr kinds::Linear kind{"expand"};
+  Shape shape;
+
+  Tensor run(const Tensor& x) const { return view(x, shape, broadcast_strides(x.shape(), x.strides(), shape)); }
+  static void transpose(ReverseStep& step) { step.give(0, step.grad()); }  // the sweep sums it
+};
+
+/// `length` indices along an axis, `step` apart. Without a length there is one, and the axis goes.
+struct Narrow {
+  static constexpr kinds::Linear kind{"slice"};
+  int64_t axis, start, step;
+  std::optional<int64_t> length;
+
+  Region region(const Shape& shape, const Shape& strides) const {
+    const int64_t offset = length == 0 ? 0 : start * strides[axis];
+    if (!length) return {shape, {}, shape.without(axis), strides.without(axis), offset};
+    return {shape, {}, shape.with(axis, *length), strides.with(axis, strides[axis] * step), offset};
   }
+  Tensor run(const Tensor& x) const {
+    const Region own = region(x.shape(), x.strides());
+    return view(x, own.shape, own.strides, own.offset);
+  }
+  void transpose(ReverseStep& call) const {
+    call.give_part(0, {region(call.input_shape(0), contiguous_strides(call.input_shape(0))), call.grad()});
+  }
+  bool locate(Region& box, const Shape& input) const {
+    box = box.within(region(input, contiguous_strides(input)));
+    return true;
+  }
+};
+
+/// A gapless copy in any type, in x's memory order or row-major.
+struct Copy {
+  kinds::Linear kind;
+  DType type;
+  bool is_row_major = false;
+
+  Tensor run(const Tensor& x) const {
+    if (is_row_major) return row_major_copy(x);
+    return x.dtype() == type ? copy_of(x) : map(type, {kernels::of(x.dtype()).cast_to[type]}, x);
+  }
+  static void transpose(ReverseStep& step) { step.give(0, step.grad()); }
+};
+
+struct Detach {
+  static constexpr kinds::Constant kind{"detach"};
+  static Tensor run(const Tensor& x) { return alias(x); }
+};
+
+/// If it was we who chose x's memory order, PyTorch's would be row-major, and a copy here would be a view there.
+Tensor as_pytorch_would(Tensor result, const Tensor& x, const OpScope& scope) {
+  const TensorImpl& base = x.impl().base ? *x.impl().base.get() : x.impl();
+  if (!base.contiguous && scope.is_outermost() && !share_storage(result, x)) stand_in_for_view(result, x);
   return result;
-}
-
-/// A row-major copy. If it was we who chose x's memory order, PyTorch's would be row-major and need no copy.
-Tensor copy_in_place_of_view(const Tensor& x, bool is_users_call) {
-  Tensor copy = detail::row_major_copy(x);
-  const detail::TensorImpl& base = x.impl().base ? *x.impl().base.get() : x.impl();
-  if (is_users_call && !base.contiguous) detail::stand_in_for_view(copy, x);
-  return copy;
-}
-
-Tensor reshaped(const Tensor& x, const Shape& shape, bool is_users_call) {
-  const std::optional<Shape> strides = strides_for(x, shape);
-  Tensor result =
-      strides ? detail::view(x, shape, *strides)
-              : detail::alias(copy_in_place_of_view(x, is_users_call), shape, detail::contiguous_strides(shape));
-  return detail::record_builtin("reshape", std::move(result), {&x}, ReshapeRule{x.shape()});
 }
 
 }  // namespace
 
 Tensor reshape(const Input& x, const Shape& sizes) {
   const OpScope scope("reshape", x.where);
-  return reshaped(x, with_inferred_size(x.shape(), sizes), scope.is_outermost());
+  return as_pytorch_would(dispatch(Reshape{with_inferred_size(x.shape(), sizes)}, x), x, scope);
 }
 
 Tensor flatten(const Input& x, Axis first, Axis last) {
@@ -117,33 +161,24 @@ Tensor flatten(const Input& x, Axis first, Axis last) {
   require(begin < end, "axis {} comes after axis {} in {}", first, last, x.shape());
   Shape shape = x.shape().with(begin, x.shape().part(begin, end).numel());
   for (int64_t axis = end - 1; axis > begin; --axis) shape = shape.without(axis);
-  return reshaped(x, shape, scope.is_outermost());
+  return as_pytorch_would(dispatch(Reshape{shape}, x), x, scope);
 }
 
 Tensor permute(const Input& x, const Shape& axes) {
   const OpScope scope("permute", x.where);
-  require(axes.size() == x.dim(), "{} does not name each axis of {} once", axes, x.shape());
-  Shape shape;
-  Shape strides;
-  Shape inverse = Shape::filled(x.dim(), -1);
-  for (const int64_t named : axes) {
-    const int64_t axis = wrap_axis(named, x.shape());
-    require(inverse[axis] < 0, "{} does not name each axis of {} once", axes, x.shape());
-    inverse[axis] = shape.size();
-    shape.push_back(x.shape()[axis]);
-    strides.push_back(x.strides()[axis]);
-  }
-  return detail::record_builtin("permute", detail::view(x, shape, strides), {&x}, PermuteRule{inverse});
+  Shape order;
+  for (const int64_t axis : axes) order.push_back(wrap_axis(axis, x.shape()));
+  const Shape all = order_with_last(x.dim(), x.dim() - 1);
+  require(std::ranges::is_permutation(order, all),
+          "{} does not name each axis of {} once", axes, x.shape());
+  return dispatch(Permute{order}, x);
 }
 
 Tensor transpose(const Input& x, Axis a, Axis b) {
   const OpScope scope("transpose", x.where);
-  const auto swapped = [i = wrap_axis(a, x.shape()), j = wrap_axis(b, x.shape())](Shape list) {
-    std::swap(list[i], list[j]);
-    return list;
-  };
-  return detail::record_builtin("transpose", detail::view(x, swapped(x.shape()), swapped(x.strides())), {&x},
-                                PermuteRule{swapped(detail::order_with_last(x.dim(), x.dim() - 1))});
+  Permute op{order_with_last(x.dim(), x.dim() - 1)};
+  std::swap(op.axes[wrap_axis(a, x.shape())], op.axes[wrap_axis(b, x.shape())]);
+  return dispatch(op, x);
 }
 
 Tensor squeeze(const Input& x, std::optional<Axis> axis) {
@@ -168,8 +203,15 @@ Tensor expand(const Input& x, const Shape& sizes) {
     if (shape[shape.size() - back] == -1) shape[shape.size() - back] = x.size(-back);
   }
   shape.numel();  // refuses negative and huge sizes
-  return detail::record_builtin(
-      "expand", detail::view(x, shape, detail::broadcast_strides(x.shape(), x.strides(), shape)), wrt(x, unchanged));
+  return dispatch(Expand{shape}, x);
+}
+
+Tensor unexpanded(const Input& x) {
+  Tensor result = x;
+  for (int64_t axis = 0; axis < x.dim() && !is_tracked(x); ++axis) {
+    if (x.strides()[axis] == 0 && x.size(axis) > 1) result = slice({result, x.where}, axis, 0, 1);
+  }
+  return result;
 }
 
 Tensor slice(const Input& x, Axis axis, std::optional<int64_t> start, std::optional<int64_t> stop, int64_t step) {
@@ -181,13 +223,7 @@ Tensor slice(const Input& x, Axis axis, std::optional<int64_t> start, std::optio
   const int64_t begin = bounded(start.value_or(0));
   const int64_t end = std::max(begin, bounded(stop.value_or(size)));
   step = std::min(step, size + 1);
-  return record_box("slice", x, [&](const Shape& strides) -> detail::Region {
-    return {x.shape(),
-            {},
-            x.shape().with(axis, detail::ceil_div(end - begin, step)),
-            strides.with(axis, strides[axis] * step),
-            begin < end ? begin * strides[axis] : 0};
-  });
+  return dispatch(Narrow{axis, begin, step, ceil_div(end - begin, step)}, x);
 }
 
 Tensor select(const Input& x, Axis axis, Integer index) {
@@ -195,30 +231,29 @@ Tensor select(const Input& x, Axis axis, Integer index) {
   axis = wrap_axis(axis, x.shape());
   const int64_t size = x.shape()[axis];
   require(index >= -size && index < size, "index {} is out of range for axis {} of {}", index, axis, x.shape());
-  return record_box("select", x, [&](const Shape& strides) -> detail::Region {
-    return {x.shape(),
-            {},
-            x.shape().without(axis),
-            strides.without(axis),
-            (index + (index < 0 ? size : 0)) * strides[axis]};
-  });
+  return dispatch(Narrow{axis, index + (index < 0 ? size : 0), 1, {}}, x);
 }
 
 Tensor contiguous(const Input& x) {
   const OpScope scope("contiguous", x.where);
-  if (x.is_contiguous()) return x;
-  return detail::record_builtin("contiguous", copy_in_place_of_view(x, scope.is_outermost()), wrt(x, unchanged));
+  return x.is_contiguous() ? Tensor(x) : as_pytorch_would(dispatch(Copy{"contiguous", x.dtype(), true}, x), x, scope);
 }
 
 Tensor clone(const Input& x) {
   const OpScope scope("clone", x.where);
-  return detail::record_builtin("clone", detail::copy_of(x), wrt(x, unchanged));
+  return dispatch(Copy{"clone", x.dtype()}, x);
 }
 
 Tensor to(const Input& x, DType type) {
   const OpScope scope("to", x.where);
-  if (x.dtype() == type) return x;
-  return detail::record_builtin("to", detail::map(type, {kernels::of(x.dtype()).cast_to[type]}, x), wrt(x, unchanged));
+  return x.dtype() == type ? Tensor(x) : dispatch(Copy{"to", type}, x);
+}
+
+Tensor Tensor::detach() const {
+  static std::atomic<std::uint64_t> detaches = 0;
+  Tensor result = impl().wrapper ? dispatch(Detach{}, *this) : alias(*this);
+  result.impl_->detached_at = impl_->requires_grad || impl_->wrapper ? ++detaches : impl_->detached_at;
+  return result;
 }
 
 Tensor Tensor::reshape(const Shape& sizes, Location where) const { return backtape::reshape({*this, where}, sizes); }

@@ -26,6 +26,8 @@ Tensor unsqueeze(const Input& x, Axis axis);
 
 /// Repeats axes of size 1, and adds axes in front; −1 keeps a size.
 Tensor expand(const Input& x, const Shape& sizes);
+/// Undoes that: each repeated axis has size 1 again. If the repeats may have derivatives of their own, x itself.
+Tensor unexpanded(const Input& x);
 
 /// Python's `start:stop:step` along an axis, for a positive step.
 Tensor slice(const Input& x, Axis axis, std::optional<int64_t> start, std::optional<int64_t> stop = {},

@@ -1,4 +1,3 @@
-#include <backtape/autograd/kernels/table.h>
 #include <backtape/autograd/ops/window.h>
 
 namespace backtape::detail {

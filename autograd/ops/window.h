@@ -3,24 +3,10 @@
 // What convolution and pooling share. Images are [batch, channels, height, width] to users, and have
 // their channels last in memory inside these ops and in their results.
 
-#include <backtape/autograd/tensor.h>
+#include <backtape/autograd/ops/raw.h>
+#include <backtape/autograd/ops/size2.h>
 
-namespace backtape {
-
-/// One number for both axes of an image, or {down, across}.
-struct Size2 {
-  Size2(int64_t both) : down(both), across(both) {}
-  Size2(int64_t vertical, int64_t horizontal) : down(vertical), across(horizontal) {}
-
-  int64_t down;
-  int64_t across;
-};
-
-namespace kernels {
-struct Window;
-}
-
-namespace detail {
+namespace backtape::detail {
 
 /// Checks that the window fits the images, and works out the result's size.
 kernels::Window window_over(const Shape& images, Size2 kernel, Size2 stride, Size2 padding, Size2 dilation);
@@ -38,5 +24,4 @@ Tensor as_image_batch(const Tensor& x, int64_t spatial, const Op& op) {
   return spatial == 2 ? op(x) : op(x.unsqueeze(2)).squeeze(2);
 }
 
-}  // namespace detail
-}  // namespace backtape
+}  // namespace backtape::detail

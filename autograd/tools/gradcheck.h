@@ -1,6 +1,6 @@
 #pragma once
 
-#include <backtape/autograd/tools/functional.h>
+#include <backtape/autograd/transforms/functional.h>
 
 namespace backtape {
 

@@ -57,7 +57,7 @@ std::string Profiler::table() const {
                      fmt::format("{:.3f}", 1e3 * row.seconds), fmt::format("{:.1f}%", 100 * row.seconds / total),
                      std::to_string(row.bytes)});
   }
-  return detail::format_table(lines, 2);
+  return format_table(lines, 2);
 }
 
 }  // namespace backtape

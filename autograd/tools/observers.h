@@ -1,6 +1,6 @@
 #pragma once
 
-// Guards that watch the ops of their own thread for as long as they live.
+// Guards that state the ops of their own thread for as long as they live.
 
 #include <backtape/autograd/tensor.h>
 

@@ -1,10 +1,10 @@
+#include <backtape/autograd/entry.h>
 #include <backtape/autograd/tools/tape_views.h>
 
 #include <fmt/ranges.h>
 
 #include <algorithm>
 #include <unordered_map>
-#include <unordered_set>
 
 namespace backtape {
 namespace {
@@ -36,20 +36,7 @@ void for_each_entry(const Tensor& value, const auto& visit) {
 
 }  // namespace
 
-std::vector<Entry*> detail::entries_of(const Tensor& value) {
-  if (!value.requires_grad()) return {};
-  std::vector<Entry*> entries = {value.impl().edge.entry.get()};
-  std::unordered_set<const Entry*> met;
-  for (size_t i = 0; i < entries.size(); ++i) {
-    for (const Edge& edge : entries[i]->inputs()) {
-      if (edge.entry && met.insert(edge.entry.get()).second) entries.push_back(edge.entry.get());
-    }
-  }
-  std::ranges::stable_sort(entries, {}, &Entry::position);
-  return entries;
-}
-
-std::string detail::format_table(const std::vector<std::vector<std::string>>& rows, size_t first_right) {
+std::string format_table(const std::vector<std::vector<std::string>>& rows, size_t first_right) {
   std::vector<size_t> widths(rows[0].size());
   for (const auto& row : rows) {
     for (size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], row[i].size());
@@ -70,7 +57,7 @@ std::string tape_table(const Tensor& value) {
     rows.push_back({std::to_string(number), entry.name, fmt::format("{}", fmt::join(inputs, " ")), results_of(entry),
                     to_string(entry.where)});
   });
-  return detail::format_table(rows, rows[0].size());
+  return format_table(rows, rows[0].size());
 }
 
 std::string tape_graphviz(const Tensor& value) {

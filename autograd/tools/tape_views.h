@@ -2,7 +2,7 @@
 
 // The ops that led to a value, for people to read.
 
-#include <backtape/autograd/entry.h>
+#include <backtape/autograd/tensor.h>
 
 namespace backtape {
 
@@ -12,13 +12,7 @@ std::string tape_table(const Tensor& value);
 /// The same as a graph, for `dot -Tsvg`.
 std::string tape_graphviz(const Tensor& value);
 
-namespace detail {
-
-/// Every entry that the value depends on, inputs before their users.
-std::vector<Entry*> entries_of(const Tensor& value);
-
 /// Rows in columns of even width. Those from `first_right` on are aligned to the right.
 std::string format_table(const std::vector<std::vector<std::string>>& rows, std::size_t first_right);
 
-}  // namespace detail
 }  // namespace backtape

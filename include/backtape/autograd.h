@@ -3,10 +3,11 @@
 // Tensors, their ops and their gradients: all of the target backtape::autograd.
 
 #include <backtape/autograd/backward.h>
-#include <backtape/autograd/kernels/parallel.h>
-#include <backtape/autograd/kernels/pool.h>
+#include <backtape/autograd/parallel.h>
+#include <backtape/autograd/memory.h>
 #include <backtape/autograd/ops.h>
-#include <backtape/autograd/tools/checkpoint.h>
+#include <backtape/autograd/transforms/checkpoint.h>
+#include <backtape/autograd/shard.h>
 #include <backtape/autograd/tools/gradcheck.h>
 #include <backtape/autograd/tools/observers.h>
 #include <backtape/autograd/tools/tape_views.h>

@@ -1,30 +1,13 @@
 #pragma once
 
-// Everything but <backtape/eigen.h>.
+// Everything but <backtape/eigen.h>: all of the target backtape::backtape.
 
-#include <backtape/autograd.h>
-#include <backtape/data/augmentation.h>
-#include <backtape/data/dataset_files.h>
-#include <backtape/data/files.h>
-#include <backtape/data/handwriting.h>
-#include <backtape/data/idx.h>
-#include <backtape/data/loader.h>
-#include <backtape/data/numpy.h>
-#include <backtape/data/pictures.h>
-#include <backtape/data/safetensors.h>
-#include <backtape/data/spiral.h>
-#include <backtape/data/table.h>
-#include <backtape/nn/containers.h>
-#include <backtape/nn/init.h>
-#include <backtape/nn/layers/activations.h>
-#include <backtape/nn/layers/attention.h>
-#include <backtape/nn/layers/basic.h>
-#include <backtape/nn/layers/convolution.h>
-#include <backtape/nn/layers/normalization.h>
-#include <backtape/nn/layers/recurrent.h>
-#include <backtape/nn/losses.h>
-#include <backtape/nn/network.h>
-#include <backtape/nn/optimizers.h>
-#include <backtape/nn/saving.h>
-#include <backtape/nn/schedules.h>
-#include <backtape/nn/train.h>
+#include <backtape/data/formats/csv.h>
+#include <backtape/data/formats/dataset_files.h>
+#include <backtape/data/formats/gzip.h>
+#include <backtape/data/formats/idx.h>
+#include <backtape/data/formats/numpy.h>
+#include <backtape/data/formats/picture_folders.h>
+#include <backtape/data/formats/pictures.h>
+#include <backtape/data/formats/table.h>
+#include <backtape/nn.h>

@@ -29,9 +29,8 @@ class EigenView : public Eigen::Map<Matrix, Eigen::Unaligned, Eigen::Stride<Eige
   static Map map_of(const Tensor& x) {
     require(x.dtype() == dtype_of<T> && (x.dim() == 1 || x.dim() == 2),
             "Eigen cannot see a {} {} tensor as a matrix of {}", x.dtype(), x.shape(), dtype_of<T>);
-    x.note_read();
     const bool is_vector = x.dim() == 1;
-    return {detail::data<T>(x),
+    return {const_cast<T*>(x.data_ptr<T>()),
             x.size(0),
             is_vector ? 1 : x.size(1),
             {is_vector ? x.size(0) : x.strides()[1], x.strides()[0]}};
@@ -49,7 +48,7 @@ EigenView<const Eigen::MatrixX<T>> as_eigen(const Tensor& x) {
 /// The same for writing. It counts as a change in place, which the tape does not record.
 template <Element T>
 EigenView<Eigen::MatrixX<T>> as_mutable_eigen(const Tensor& x) {
-  x.begin_change();
+  x.mutable_data_ptr();
   return EigenView<Eigen::MatrixX<T>>(x);
 }
 

@@ -1,4 +1,4 @@
-#include <backtape/autograd/kernels/table.h>
+#include <backtape/autograd/cpu/table.h>
 
 #include "apps/mnist/commands.h"
 #include "tests/apps/command.h"

@@ -3,6 +3,7 @@
 #include <fstream>
 #include <set>
 
+#include "tests/autograd/hidden_values.h"
 #include "tests/support/support.h"
 #include "tests/table/table.h"
 
@@ -162,6 +163,84 @@ TEST_P(Op, HasRightDerivativesForEachSubsetOfItsInputs) {
   }
 }
 
+/// The row as a function of some of its inputs, with a direction for each.
+struct Varied {
+  Varied(const Row& row, const Tensors& all, unsigned subset) {
+    std::vector<size_t> places;
+    for (size_t i = 0; i < all.size(); ++i) {
+      if ((subset >> i & 1) == 0 || !all[i].requires_grad()) continue;
+      places.push_back(i);
+      inputs.push_back(all[i].detach());
+      directions.push_back(Draw{all[i].shape(), -1, 1, '%'}.make(50 + i, all[i].dtype()));
+    }
+    function = [&row, all, places](const Tensors& given) {
+      Tensors mixed;
+      for (const Tensor& x : all) mixed.push_back(x.detach());
+      for (size_t i = 0; i < places.size(); ++i) mixed[places[i]] = given[i];
+      return row.run(mixed);
+    };
+  }
+
+  /// The tangent by reverse mode alone, as the transpose of the backward pass.
+  Tensor tangent_in_reverse(const Tensors& at) const {
+    const auto pulled_back = [&](const Tensor& u) { return dot(vjp(function, at, u).derivative, directions); };
+    return value_and_grad(pulled_back, zeros_like(function(inputs))).derivative;
+  }
+  static Tensor dot(const Tensors& a, const Tensors& b) {
+    Tensor total = zeros({}, a[0].dtype());
+    for (size_t i = 0; i < a.size(); ++i) total = total + sum(a[i] * b[i]);
+    return total;
+  }
+
+  std::function<Tensor(const Tensors&)> function;
+  Tensors inputs;
+  Tensors directions;
+};
+
+TEST_P(Op, ForwardModeAgreesWithReverseMode) {
+  for (const Case& one : cases) {
+    const std::string name = row.name + "/" + one.name;
+    if (fixture(name).has_value() == kOtherVerdict.contains(name)) continue;
+    Tensors inputs = make_inputs(one.draws, kFloat64);
+    if (one.name == "under_a_vector") std::ranges::transform(inputs, inputs.begin(), [](auto x) { return relaid(x, true); });
+    const unsigned all = (1U << inputs.size()) - 1;
+    for (unsigned subset = &one == cases.data() ? 1 : all; subset <= all; ++subset) {
+      SCOPED_TRACE(fmt::format("{}, inputs {:b}", name, subset));
+      const Varied varied(row, inputs, subset);
+      if (varied.inputs.empty()) continue;
+      const auto [value, tangent] = jvp(varied.function, varied.inputs, varied.directions);
+      EXPECT_MATCH(value, row.run(inputs), 1e-12);
+      EXPECT_FALSE(value.requires_grad() || tangent.requires_grad());
+      EXPECT_MATCH(tangent, is_floating(value.dtype()) ? varied.tangent_in_reverse(varied.inputs) : zeros_like(value), 1e-10);
+    }
+  }
+}
+
+TEST_P(Op, ForwardModeNestsWithItselfAndWithReverseMode) {
+  const Varied varied(row, make_inputs(cases[0].draws, kFloat64), ~0U);
+  if (varied.inputs.empty() || !is_floating(varied.function(varied.inputs).dtype())) return;
+  const auto loss = [&](const Tensors& at) { return probe(sin(varied.function(at)), 100); };
+  const auto slope = [&](const Tensors& at) { return jvp(loss, at, varied.directions).derivative; };
+  const auto slope_in_reverse = [&](const Tensors& at) {
+    return Varied::dot(value_and_grad(loss, at).derivative, varied.directions);
+  };
+  const Tensors expected = value_and_grad(slope_in_reverse, varied.inputs).derivative;
+  expect_alike(value_and_grad(slope, varied.inputs).derivative, expected, 1e-10);
+  Tensors others;
+  for (const Tensor& direction : varied.directions) others.push_back(cos(5 * direction));
+  for (const bool recording : {true, false}) {
+    const GradModeGuard mode(recording);
+    EXPECT_MATCH(jvp(slope, varied.inputs, others).derivative, Varied::dot(expected, others), 1e-10);
+    EXPECT_MATCH(jvp(slope_in_reverse, varied.inputs, others).derivative, Varied::dot(expected, others), 1e-10);
+  }
+}
+
+TEST_P(Op, ReadsNoValueOutsideItsPrimitives) {
+  const Tensors inputs = make_inputs(cases[0].draws, kFloat64);
+  const auto with_gradients = [&](const Tensors& hidden) { return results_of(row, hidden); };
+  expect_alike(with_hidden_values(with_gradients, inputs), results_of(row, inputs), 1e-12);
+}
+
 TEST_P(Op, TakesOneTensorInSeveralPlaces) {
   const std::vector<Draw>& draws = cases[0].draws;
   const Tensors inputs = make_inputs(draws, kFloat64);
@@ -212,6 +291,11 @@ TEST(Ops, RandomExpressionsMatchFiniteDifferences) {
       const GradcheckReport report = check(expression, inputs, {});
       EXPECT_TRUE(report) << "seed " << seed << ": " << to_string(report);
     }
+    const Tensors v = {Draw{{2, 3}, -1, 1, '%'}.make(seed + 200), Draw{{3}, -1, 1, '%'}.make(seed + 300)};
+    const auto tangent = [&](const Tensors& at) { return jvp(expression, at, v).derivative; };
+    const Tensors blocks = jacobian(expression, inputs);
+    EXPECT_MATCH(tangent(inputs), sum(blocks[0] * v[0], {2, 3}) + sum(blocks[1] * v[1], 2), 1e-10) << "seed " << seed;
+    EXPECT_TRUE(gradcheck(tangent, inputs)) << "seed " << seed;
   }
 }
 

@@ -1,4 +1,4 @@
-#include <backtape/autograd/kernels/table.h>
+#include <backtape/autograd/cpu/table.h>
 
 #include "tests/support/support.h"
 

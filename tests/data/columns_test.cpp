@@ -1,7 +1,7 @@
 // Tables as columns, and as examples with the columns that real ones have.
 
 #include <backtape/data/files.h>
-#include <backtape/data/zip.h>
+#include <backtape/data/formats/zip.h>
 
 #include <sys/stat.h>
 

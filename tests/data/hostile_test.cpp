@@ -1,6 +1,6 @@
 // Files that claim more than they hold, or hold more than they seem to.
 
-#include <backtape/data/csv.h>
+#include <backtape/data/formats/csv.h>
 #include <backtape/data/files.h>
 
 #include <zlib.h>

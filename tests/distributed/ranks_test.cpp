@@ -1,7 +1,7 @@
 // Each test starts this program again under mpirun, where only the test of the same name in `OnEachRank`
 // runs.
 
-#include <backtape/autograd/kernels/platform.h>
+#include <backtape/autograd/cpu/platform.h>
 #include <backtape/distributed/data_parallel.h>
 
 #include <csignal>

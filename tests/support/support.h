@@ -1,5 +1,7 @@
 #pragma once
 
+#include <backtape/autograd/cpu/table.h>
+#include <backtape/autograd/cpu/thread_pool.h>
 #include <backtape/backtape.h>
 
 #include <gmock/gmock.h>

@@ -1,6 +1,6 @@
 // These also run under the thread sanitizer.
 
-#include <backtape/autograd/kernels/thrift.h>
+#include <backtape/autograd/cpu/threading_tuner.h>
 
 #include <cfenv>
 #include <future>
@@ -109,14 +109,14 @@ TEST(Threads, AResultCanBeHandedOn) {
 }
 
 TEST(Threads, MiddlingOpsAreSharedOnlyWhileThatIsFaster) {
-  static kernels::Thrift::Clock::time_point pretended;
-  kernels::Thrift thrift;
+  static kernels::ThreadingTuner::Clock::time_point pretended;
+  kernels::ThreadingTuner tuner;
   const auto pretend = [] { return pretended; };
   // One op takes 100 microseconds alone.
   const auto share_of_shared = [&](int shared_microseconds) {
     int shared = 0;
     for (int op = 0; op < 40000; ++op) {
-      const bool shares = thrift.shares(&thrift, 100'000, pretend);
+      const bool shares = tuner.shares(&tuner, 100'000, pretend);
       pretended += std::chrono::microseconds(shares ? shared_microseconds : 100);
       shared += shares ? 1 : 0;
     }
@@ -124,7 +124,7 @@ TEST(Threads, MiddlingOpsAreSharedOnlyWhileThatIsFaster) {
   };
   EXPECT_GT(share_of_shared(60), 0.9);
   EXPECT_LT(share_of_shared(140), 0.1);
-  EXPECT_TRUE(thrift.shares(&thrift, 10'000'000, pretend));
+  EXPECT_TRUE(tuner.shares(&tuner, 10'000'000, pretend));
   EXPECT_GT(share_of_shared(60), 0.9);
 }
 
@@ -155,7 +155,7 @@ TEST(Threads, GradModeIsPerThread) {
 
 TEST(Threads, AnExceptionInAWorkerReachesTheCaller) {
   const Threads three(3);
-  EXPECT_ERROR(kernels::parallel_for(3, 1 << 30, [](int64_t begin, int64_t) { require(begin == 0, "planted"); }),
+  EXPECT_ERROR(parallel_for(3, 1 << 30, [](int64_t begin, int64_t) { require(begin == 0, "planted"); }),
                "planted");
   EXPECT_EQ(sum(ones({1000000})).item(), 1e6);
   EXPECT_ERROR(set_num_threads(0), "set_num_threads");

@@ -1,0 +1,178 @@
+#pragma once
+
+// The function table behind which all code for a particular instruction set sits. Every kernel runs
+// on the calling thread, and counts sizes and strides in elements.
+
+#include <backtape/autograd/dtype.h>
+#include <backtape/autograd/ops/update.h>
+
+namespace backtape::kernels {
+
+enum class Unary : std::uint8_t {
+#define BACKTAPE_UNARY(name, ...) name,
+#include <backtape/autograd/cpu/formulas.inc>
+  Count
+};
+
+enum class Binary : std::uint8_t { Add, Sub, Mul, Div, Pow, Minimum, Maximum, Eq, Ne, Lt, Le, Count };
+enum class Reduction : std::uint8_t { Sum, SumOfSquares, Min, Max, Count };
+
+/// The reduction that joins the results of another's parts.
+constexpr Reduction of_parts(Reduction first) { return first == Reduction::SumOfSquares ? Reduction::Sum : first; }
+
+/// out[i] = f(in[0][i], in[1][i], ...) over contiguous arrays; `out` may be one of the inputs.
+using MapKernel = void (*)(int64_t count, void* out, const void* const* in, double parameter);
+
+/// A strided 2-D block of memory.
+struct Block {
+  void* data = nullptr;
+  int64_t row_stride = 0;
+  int64_t column_stride = 1;
+
+  Block turned() const { return {data, column_stride, row_stride}; }
+};
+
+/// c[m, n] = a[m, k] b[k, n] + bias[n].
+struct Product {
+  int64_t m = 0;
+  int64_t n = 0;
+  int64_t k = 0;
+  Block a{};
+  Block b{};
+  Block c{};  // its column stride is 1
+  const void* bias = nullptr;
+  /// If set, a[i, j] lies at a.data + row_offsets[i] + column_offsets[j]: a convolution's windows, unbuilt.
+  const int64_t* row_offsets = nullptr;
+  const int64_t* column_offsets = nullptr;
+  bool accumulates = false;  // adds to c, in place of the bias
+};
+
+/// A window that slides over images whose channels are last in memory. Each pair is (down, across).
+struct Window {
+  int64_t channels;
+  int64_t image[2];
+  int64_t result[2];
+  int64_t kernel[2];
+  int64_t stride[2];
+  int64_t padding[2];
+  int64_t dilation[2];
+};
+
+/// Rows of `width` elements, at `offsets` from `data`.
+struct Runs {
+  void* data;
+  const int64_t* offsets;
+  int64_t count;
+  int64_t width;
+};
+
+/// Contiguous rows of a normalization, with what belongs to each column. Each kernel reads what it needs.
+struct Normalization {
+  int64_t rows = 0;
+  int64_t columns = 0;
+  const void* x = nullptr;
+  const void* grad = nullptr;
+  void* out = nullptr;
+  const void* mean = nullptr;
+  const void* scale = nullptr;
+  const void* shift = nullptr;
+  const void* grad_scale = nullptr;
+  void* sums = nullptr;  // [2, columns]
+  double eps = 0;
+};
+
+/// One step of an LSTM for some rows. The gates are [rows, 4 × hidden], and the states [rows, hidden].
+struct LstmStep {
+  int64_t rows = 0;
+  int64_t hidden = 0;
+  void* gates = nullptr;  // forward activates them in place
+  void* c_before = nullptr;
+  void* c = nullptr;
+  void* h = nullptr;  // in backward, its gradient
+  void* grad_c = nullptr;
+  void* grad_c_before = nullptr;  // added to
+  void* grad_gates = nullptr;
+};
+
+/// The arguments of `fused_update_`. A moment may be null.
+struct Update {
+  void* weights = nullptr;
+  const void* gradient = nullptr;
+  void* first_moment = nullptr;
+  void* second_moment = nullptr;
+  UpdateOptions options;
+};
+enum class UpdateRule : std::uint8_t { Sgd, RmsProp, Adam, Count };
+
+/// An array indexed by an enumeration.
+template <class Key, class Value, int kCount = static_cast<int>(Key::Count)>
+struct EnumArray {
+  Value values[kCount] = {};
+  [[gnu::always_inline]] Value& operator[](Key key) { return values[static_cast<int>(key)]; }
+  [[gnu::always_inline]] const Value& operator[](Key key) const { return values[static_cast<int>(key)]; }
+};
+
+/// The kernels for one element type; those that make no sense for it are null.
+struct Kernels {
+  EnumArray<Unary, MapKernel> unary;
+  EnumArray<Unary, MapKernel> unary_gradient;  // of (g, kept)
+  EnumArray<Binary, MapKernel> binary;
+  EnumArray<DType, MapKernel, kDTypeCount> cast_to;
+  EnumArray<DType, MapKernel, kDTypeCount> scale_to;  // a cast to a float type, times the parameter
+  MapKernel where = nullptr;                   // of (bool, a, b)
+  MapKernel clamp = nullptr;                   // of (x, low, high)
+  void (*copy)(int64_t rows, int64_t columns, Block to, Block from) = nullptr;
+
+  /// Reduce a [rows, columns] block with adjacent columns to one value a row, or one a column.
+  using Reduce = void (*)(int64_t rows, int64_t columns, const void* in, int64_t row_stride, void* out);
+  EnumArray<Reduction, Reduce> reduce_each_row;
+  EnumArray<Reduction, Reduce> reduce_each_column;
+
+  void (*multiply)(const Product& product) = nullptr;
+  /// For n = 1, where b and each row of a are contiguous.
+  void (*multiply_vector)(const Product& product) = nullptr;
+
+  /// Over contiguous rows; `out` may be an input. The gradients take the forward result.
+  void (*softmax)(int64_t rows, int64_t columns, const void* in, void* out, bool log) = nullptr;
+  void (*softmax_gradient)(int64_t rows, int64_t columns, const void* grad, const void* result, void* out,
+                           bool log) = nullptr;
+  /// Each row's −log softmax at its label, and that loss's slopes: the softmax, less 1 at the label.
+  void (*cross_entropy)(int64_t rows, int64_t columns, const void* in, const int64_t* labels, void* losses,
+                           void* slopes) = nullptr;
+
+  /// out[c] = Σ over the runs i of run i's [c] times factors[i, c].
+  void (*weigh_runs)(const Runs& runs, const void* factors, void* out) = nullptr;
+  /// Run i gains terms[i], times `factor` element by element if that is set.
+  void (*add_to_runs)(const Runs& runs, const void* terms, const void* factor) = nullptr;
+  /// One image. `taps` numbers each winner's place in its window, in the element type.
+  void (*max_pool)(const Window& window, const void* image, void* result, void* taps) = nullptr;
+  void (*max_pool_gradient)(const Window& window, const void* grad, const void* taps, void* image) = nullptr;
+
+  using Normalize = void (*)(const Normalization& rows);
+  Normalize layer_norm = nullptr;           // out = (x − its row's mean) / its deviation · scale + shift
+  Normalize layer_norm_gradient = nullptr;  // out for x, and sums for scale and shift
+  Normalize column_moments = nullptr;       // sums = Σ g · (x − mean) and Σ g, where g is grad, or else x − mean
+  Normalize column_affine = nullptr;        // out = (x − mean) · scale + shift, plus grad · grad_scale if set
+
+  void (*lstm_cell)(const LstmStep& step) = nullptr;
+  void (*lstm_cell_gradient)(const LstmStep& step) = nullptr;
+
+  EnumArray<UpdateRule, void (*)(const Update& update, int64_t begin, int64_t end)> update;
+};
+
+struct Table {
+  const char* instruction_set = nullptr;
+  EnumArray<DType, Kernels, kDTypeCount> of;
+};
+
+/// The best table that this processor can run.
+Table choose_table();
+
+inline Table& table() {
+  static Table chosen = choose_table();
+  return chosen;
+}
+
+inline const Kernels& of(DType type) { return table().of[type]; }
+
+}  // namespace backtape::kernels

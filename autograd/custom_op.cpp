@@ -1,0 +1,102 @@
+#include <backtape/autograd/custom_op.h>
+#include <backtape/autograd/dispatch.h>
+#include <backtape/autograd/rule_audit.h>
+#include <backtape/autograd/storage.h>
+
+#include <set>
+
+namespace backtape {
+namespace {
+
+using namespace detail;
+
+/// Ties finished values, which follow the op's inputs, to a user's rule.
+struct UserOp {
+  kinds::Other kind;
+  std::shared_ptr<const UserCall> call;
+  pool::Vector<Ref<Wrapper>> wrappers{};
+
+  Values run(Inputs inputs) const {
+    Values results;
+    for (const Tensor* value : inputs.last(call->results.size())) results.push_back(alias(*value));
+    return results;
+  }
+  /// Called on the tape's copy.
+  void keep(Inputs inputs, std::span<const Tensor> results) {
+    if (!is_transforming()) return;
+    for (const Tensor* x : inputs) wrappers.push_back(x->defined() ? x->impl().wrapper : Ref<Wrapper>());
+    for (const Tensor& result : results) wrappers.push_back(result.impl().wrapper);
+  }
+  void backward(ReverseStep& step) const {
+    RuleAudit audit(*call, wrappers, step);
+    call->rule.run(call->rule.closure.get(), audit);
+  }
+};
+
+/// A user's function, called on plain tensors.
+struct UserForward {
+  kinds::Constant kind;
+  TensorFunction function;
+
+  Tensor run(Inputs inputs) const {
+    Tensors plain;
+    for (const Tensor* x : inputs) plain.push_back(x->detach());
+    return function(plain).detach();
+  }
+};
+
+}  // namespace
+
+void detail::record_user_op(const char* name, std::span<Tensor> results, Inputs inputs, UserRule rule) {
+  const auto call = std::allocate_shared<UserCall>(pool::Allocator<UserCall>());
+  *call = {.name = name, .rule = rule, .may_hold_slopes = rule.holds_data};
+  for (const Tensor* x : inputs) {
+    if (!x->defined()) continue;
+    call->input_storages.push_back(x->impl().storage->id);
+    call->detached_before = std::max(call->detached_before, x->impl().detached_at);
+    if (context.audit != nullptr && is_tracked(*x)) context.audit->forgive();
+  }
+  // Each result gets elements that no input or other result has.
+  std::set<std::uint64_t, std::less<>, pool::Allocator<std::uint64_t>> taken(call->input_storages.begin(),
+                                                                             call->input_storages.end());
+  pool::Vector<const Tensor*> all(inputs.begin(), inputs.end());
+  for (Tensor& result : results) {
+    const TensorImpl& impl = result.impl();
+    call->may_hold_slopes &= !is_tracked(result) && impl.detached_at <= call->detached_before;
+    call->results.push_back({impl.storage->id, impl.data, impl.shape, impl.strides});
+    const bool is_shared = !taken.insert(impl.storage->id).second || impl.storage->original;
+    result = is_shared ? result.detach().clone() : result.detach();
+    result.impl().detached_at = 0;
+    all.push_back(&result);
+  }
+  std::ranges::move(dispatch(UserOp{name, call}, Inputs(all)), results.begin());
+}
+
+TensorFunction custom_op(const char* name, TensorFunction forward,
+                         std::function<Tensors(const Tensor&, const Tensors&, const Tensor&)> backward, Location where) {
+  return [=, op = UserForward{name, std::move(forward)}, backward = std::move(backward)](const Tensors& inputs) {
+    const OpScope scope(name, where);
+    const auto addresses = addresses_of(inputs);
+    Tensor result = dispatch(op, Inputs(addresses));
+    std::vector<Saved> saved;
+    for (const Tensor& x : inputs) saved.push_back(save(x));
+    record_many(name, {&result, 1}, addresses, [backward, saved, y = save(result)](BackwardStep& step) {
+      Tensors again;
+      for (const Saved& x : saved) again.push_back(*x);
+      const Tensors gradients = backward(step.grad(), again, *y);
+      require(gradients.size() == saved.size(), "{} inputs got {} gradients", saved.size(), gradients.size());
+      for (size_t i = 0; i < saved.size(); ++i) step.give(i, gradients[i]);
+    });
+    return result;
+  };
+}
+
+TensorFunction custom_op(const char* name, TensorFunction forward,
+                         std::function<Tensor(const Tensor&, const Tensor&, const Tensor&)> backward, Location where) {
+  const auto for_all = [backward = std::move(backward)](const Tensor& grad, const Tensors& inputs, const Tensor& result) {
+    return Tensors{backward(grad, inputs[0], result)};
+  };
+  return custom_op(name, std::move(forward), for_all, where);
+}
+
+}  // namespace backtape

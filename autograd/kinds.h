@@ -1,0 +1,104 @@
+#pragma once
+
+// The kinds of primitive. Each says what a primitive must give, and makes reverse and forward mode from that.
+
+#include <backtape/autograd/primitive.h>
+
+namespace backtape::detail {
+
+/// Shows a rule the tensors of a call in forward mode.
+template <class Interface = Call>
+class ForwardCall : public Interface {
+ public:
+  explicit ForwardCall(const ForwardStep& step) : step_(step) {}
+
+  std::size_t input_count() const override { return step_.inputs.size(); }
+  std::size_t result_count() const override { return step_.op.result_count(step_.values.size()); }
+  Tensor input(std::size_t index) const override { return step_.inputs[index]; }
+  const Shape& input_shape(std::size_t index) const override { return step_.inputs[index].shape(); }
+  Tensor value(std::size_t index) const override { return step_.values[index]; }
+
+ protected:
+  const ForwardStep& step_;
+};
+
+/// The sum of `term(input, its tangent)` over the inputs that have tangents, in the result's shape and type.
+Values sum_of_terms(const ForwardStep& step, const std::function<Tensor(std::size_t, const Tensor&)>& term);
+Values linear_tangents(const ForwardStep& step, Reads constants);
+Values bilinear_tangents(const ForwardStep& step);
+Values transposed_backward(const ForwardStep& step);
+void differentiate_composition(const Primitive& op, ReverseStep& step);
+
+namespace kinds {
+
+/// Gives `partial(input, g, call)`: g times the result's slope by that input. The inputs broadcast.
+struct Elementwise : Kind {
+  using Kind::Kind;
+  static void backward(const auto& op, const Primitive& /*self*/, ReverseStep& step) {
+    for (std::size_t i = 0, count = step.input_count(); i < count; ++i) {
+      if (step.needs(i)) step.give(i, op.partial(i, step.grad(), step));
+    }
+  }
+  static Values tangents(const auto& op, const ForwardStep& step) {
+    const auto term = [&](std::size_t i, const Tensor& tangent) { return op.partial(i, tangent, ForwardCall(step)); };
+    return sum_of_terms(step, std::cref(term));
+  }
+};
+
+/// Has `axes`, and gives `partial(g, call)`: each element's slope times g, which broadcasts to the input.
+struct Reduction : Kind {
+  using Kind::Kind;
+  static void backward(const auto& op, const Primitive& /*self*/, ReverseStep& step) {
+    step.give(0, op.partial(step.grad().reshape(op.axes.kept(step.input_shape(0))), step));
+  }
+  static Values tangents(const auto& op, const ForwardStep& step) {
+    return {op.axes.sum(op.partial(step.tangents[0], ForwardCall(step)))};
+  }
+};
+
+/// Gives `transpose(step)`, and is its own tangent. It is linear in all inputs but those that the transpose reads.
+struct Linear : Kind {
+  using Kind::Kind;
+  static void backward(const auto& op, const Primitive& /*self*/, ReverseStep& step) { op.transpose(step); }
+  static Values tangents(const auto& op, const ForwardStep& step) { return linear_tangents(step, op.kind.reads[0]); }
+};
+
+/// Linear in each of two factors, plus an optional third input. Gives `transpose(step)`.
+struct Bilinear : Linear {
+  constexpr Bilinear(const char* op_name) : Linear(op_name, kSecond, kFirst) {}
+  static Values tangents(const auto& /*op*/, const ForwardStep& step) { return bilinear_tangents(step); }
+};
+
+/// Gives `backward(step)`, in ops. Forward mode transposes that, unless it gives `tangent(step)` too.
+struct Other : Kind {
+  using Kind::Kind;
+  static void backward(const auto& op, const Primitive& /*self*/, ReverseStep& step) { op.backward(step); }
+  static Values tangents(const auto& op, const ForwardStep& step) {
+    if constexpr (requires { op.tangent(step); }) return {op.tangent(step)};
+    return transposed_backward(step);
+  }
+};
+
+/// Gives `backward(step)`, in kernels, and `composed(inputs...)`: the same result from other ops. Transforms and
+/// higher derivatives see only that.
+struct Fused : Other {
+  constexpr Fused(const char* op_name) : Other(op_name, kInputs | kResiduals) {}
+  static void backward(const auto& op, const Primitive& self, ReverseStep& step) {
+    is_final() ? op.backward(step) : differentiate_composition(self, step);
+  }
+};
+
+/// Has no derivative and no rule, and is never on the tape. It may return an input.
+struct Constant : Kind {
+  using Kind::Kind;
+  static void backward(const auto& /*op*/, const Primitive& /*self*/, ReverseStep& /*step*/) {}
+  static Values tangents(const auto& /*op*/, const ForwardStep& /*step*/) { return {}; }
+};
+
+/// A constant that draws random numbers or may throw. It must run on every call, even if its result is not used.
+struct Effect : Constant {
+  using Constant::Constant;
+};
+
+}  // namespace kinds
+}  // namespace backtape::detail

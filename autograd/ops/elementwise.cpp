@@ -1,0 +1,164 @@
+// The primitives of cpu/formulas.inc, and the ops of unary.h and arithmetic.h that are made of them.
+
+#include <backtape/autograd/cpu/formula_parts.h>
+#include <backtape/autograd/ops.h>
+#include <backtape/autograd/ops/promotion.h>
+#include <backtape/autograd/ops/raw.h>
+
+#include <cmath>
+
+namespace backtape {
+namespace {
+
+using namespace detail;
+using namespace formula;
+
+/// The table's words for what a gradient reads.
+namespace reading {
+constexpr Reads _ = 0, x = kFirst, a = kFirst, b = kSecond, y = kResult;  // NOLINT(readability-isolate-declaration)
+}
+
+struct UnaryFormula : kinds::Elementwise {
+  kernels::Unary kernel;
+  Domain domain;
+  Tensor (*gradient)(const Tensor& g, const Tensor& read, double p);
+};
+
+struct UnaryOp {
+  const UnaryFormula& kind;
+  double p;
+
+  int64_t cycles_per_8() const { return kind.domain == Domain::Exact ? 2 : 12; }
+  Tensor run(const Tensor& x) const {
+    return map(x.dtype(), {kernels::of(x.dtype()).unary[kind.kernel], p, cycles_per_8()}, x);
+  }
+  Tensor partial(size_t /*input*/, const Tensor& g, const Call& call) const {
+    const Reads reads = kind.reads[0];
+    const Tensor read = reads == kFirst ? call.input(0) : reads == kResult ? call.value(0) : Tensor();
+    if (!is_final()) return kind.gradient(g, read, p);
+    return map_over(g, {kernels::of(g.dtype()).unary_gradient[kind.kernel], p, cycles_per_8()}, reads != 0 ? read : g);
+  }
+};
+
+Tensor unary(const UnaryFormula& formula, const Input& x, double p = 0) {
+  const OpScope scope(formula.name, x.where);
+  const DType type = x.dtype();
+  if (is_floating(type) || (type == kInt64 && formula.domain == Domain::Exact)) return dispatch(UnaryOp{formula, p}, x);
+  require(type != kBool || formula.kernel != kernels::Unary::neg, "cannot negate a bool tensor; use logical_not");
+  return formula.domain == Domain::Exact ? unary(formula, x.to(kInt64), p).to(type) : unary(formula, x.to(kFloat32), p);
+}
+
+struct BinaryFormula : kinds::Elementwise {
+  kernels::Binary kernel;
+  int64_t cycles_per_8;
+  Tensor (*gradients[2])(const Tensor& g, const Tensor& a, const Tensor& b, const Tensor& y);
+};
+
+struct BinaryOp {
+  const BinaryFormula& kind;
+
+  Tensor run(const Tensor& a, const Tensor& b) const {
+    return map(a.dtype(), {kernels::of(a.dtype()).binary[kind.kernel], 0, kind.cycles_per_8}, a, b);
+  }
+  Tensor partial(size_t input, const Tensor& g, const Call& call) const {
+    const Reads reads = kind.reads[input];
+    return kind.gradients[input](g, (reads & kFirst) != 0 ? call.input(0) : Tensor(),
+                                 (reads & kSecond) != 0 ? call.input(1) : Tensor(),
+                                 (reads & kResult) != 0 ? call.value(0) : Tensor());
+  }
+};
+
+Tensor binary(const BinaryFormula& formula, const Operand& a, const Operand& b) {
+  const OpScope scope(formula.name, a.where);
+  DType type = result_type(a, b);
+  if (formula.kernel == kernels::Binary::Div) type = floating_for(type);
+  require(type != kBool || formula.kernel != kernels::Binary::Sub,
+          "cannot subtract bool tensors; use logical_xor or logical_not");
+  return dispatch(BinaryOp{formula}, *Promoted(a, type), *Promoted(b, type));
+}
+
+// The limits at a base of 0 are taken before anything is computed, so that higher derivatives are finite too.
+Tensor slope_by_base(const Tensor& a, const Tensor& b) { return b * pow(where(b == 0 && a == 0, 1, a), b - 1); }
+
+Tensor slope_by_exponent(const Tensor& a, const Tensor& b) {
+  const Tensor safe = where(a == 0 && b >= 0, 1, a);
+  return pow(safe, b) * log(safe);
+}
+
+/// Its residual says where x was within the bounds, so that x and the result may be changed in place.
+struct Clamp {
+  static constexpr kinds::Elementwise kind{"clamp", kResiduals};
+  std::optional<Scalar> low, high;
+  bool is_differentiated;
+
+  std::array<Tensor, 2> run(const Tensor& x) const {
+    const DType type = x.dtype();
+    Tensor y = low && high ? map(type, {kernels::of(type).clamp}, x, full({}, *low, type), full({}, *high, type))
+               : low       ? maximum(x, *low)
+                           : minimum(x, high.value_or(0));
+    Tensor is_inside = is_differentiated ? x == y : Tensor();
+    return {std::move(y), std::move(is_inside)};
+  }
+  static Tensor partial(size_t /*input*/, const Tensor& g, const Call& call) { return where(call.value(1), g, 0); }
+};
+
+}  // namespace
+
+#define BACKTAPE_DEFINE_Real(name) \
+  Tensor name(const Input& x) { return unary(name##_formula, x); }
+#define BACKTAPE_DEFINE_Exact BACKTAPE_DEFINE_Real
+#define BACKTAPE_DEFINE_Tunable(name) \
+  Tensor name(const Input& x, double p) { return unary(name##_formula, x, p); }
+
+// NOLINTBEGIN(bugprone-macro-parentheses): `read` is a name
+#define BACKTAPE_UNARY(name, domain, read, value, gradient)                                                      \
+  constexpr UnaryFormula name##_formula = {                                                                      \
+      {#name, reading::read}, kernels::Unary::name, Domain::domain,                                              \
+      [](const Tensor& g, [[maybe_unused]] const Tensor& read, [[maybe_unused]] double p) { return gradient; }}; \
+  BACKTAPE_DEFINE_##domain(name)
+// NOLINTEND(bugprone-macro-parentheses)
+#define BACKTAPE_GRADIENT(formula) \
+  [](const Tensor& g, [[maybe_unused]] const Tensor& a, [[maybe_unused]] const Tensor& b, [[maybe_unused]] const Tensor& y) { return formula; }
+#define BACKTAPE_BINARY(name, kernel, cost, reads_for_a, gradient_a, reads_for_b, gradient_b)     \
+  constexpr BinaryFormula name##_formula = [] {                                                   \
+    const auto kind = [] { using namespace reading; return kinds::Elementwise(#name, reads_for_a, reads_for_b); }(); \
+    return BinaryFormula{kind, kernels::Binary::kernel, cost, {BACKTAPE_GRADIENT(gradient_a), BACKTAPE_GRADIENT(gradient_b)}}; \
+  }();
+#include <backtape/autograd/cpu/formulas.inc>
+
+Tensor add(const Operand& a, const Operand& b) { return binary(add_formula, a, b); }
+Tensor sub(const Operand& a, const Operand& b) { return binary(sub_formula, a, b); }
+Tensor mul(const Operand& a, const Operand& b) { return binary(mul_formula, a, b); }
+Tensor div(const Operand& a, const Operand& b) { return binary(div_formula, a, b); }
+Tensor minimum(const Operand& a, const Operand& b) { return binary(minimum_formula, a, b); }
+Tensor maximum(const Operand& a, const Operand& b) { return binary(maximum_formula, a, b); }
+
+Tensor pow(const Operand& base, const Operand& exponent) {
+  const OpScope scope("pow", base.where);
+  if (exponent.tensor == nullptr) {
+    const Tensor x = *Promoted(base, result_type(base, exponent));
+    const double power = exponent.number.real();
+    require(power >= 0 || is_floating(x.dtype()), "an integer tensor has no negative power; convert it with to()");
+    if (power == 1) return x.clone();
+    if (power == 2) return square(x);
+    if (power == 3) return square(x) * x;
+    if (power == 4) return square(square(x));
+    if (std::abs(power) == 0.5) {
+      // The roots keep their results for backward, and a power's may be changed in place.
+      const Tensor root = power > 0 ? sqrt(x) : rsqrt(x);
+      return is_differentiated(root) ? root.clone() : root;
+    }
+    if (power == -1) return 1 / x;
+  }
+  return binary(base.tensor == nullptr && base.number.real() > 0 ? exponential_formula : pow_formula, base, exponent);
+}
+
+Tensor clamp(const Input& x, std::optional<Scalar> low, std::optional<Scalar> high) {
+  const OpScope scope("clamp", x.where);
+  require(low || high, "needs at least one bound");
+  require(!low || !high || low->real() <= high->real(), "the lower bound is above the upper, or one is NaN");
+  const DType type = std::max(result_type(x, low.value_or(false)), result_type(x, high.value_or(false)));
+  return dispatch(Clamp{low, high, is_differentiated(x)}, *Promoted(x, type));
+}
+
+}  // namespace backtape

@@ -1,0 +1,81 @@
+// Forward mode. A tensor wraps its value and its tangent, and each primitive's kind gives its results' tangents.
+
+#include <backtape/autograd/entry.h>
+#include <backtape/autograd/ops/factories.h>
+#include <backtape/autograd/storage.h>
+#include <backtape/autograd/transforms/functional.h>
+#include <backtape/autograd/wrapper.h>
+
+#include <algorithm>
+
+namespace backtape {
+namespace {
+
+using namespace detail;
+
+class ForwardMode final : public Transform {
+ public:
+  ForwardMode() : Transform("jvp", true) {}
+
+  Values apply(const Primitive& op, Inputs wrapped) const override {
+    Values inputs;
+    Values tangents;
+    inputs.reserve(wrapped.size());
+    tangents.reserve(wrapped.size());
+    bool is_on_tape = is_transforming();
+    for (const Tensor* x : wrapped) {
+      const Wrapper* const wrapper = unwrap(*x);
+      inputs.push_back(wrapper != nullptr ? wrapper->value : *x);
+      tangents.push_back(wrapper != nullptr ? wrapper->tangent : Tensor());
+      is_on_tape |= needs_gradient(inputs.back()) || needs_gradient(tangents.back());
+    }
+    Values values = op.dispatch(addresses_of(inputs));
+    if (!any_floats(std::span(values).first(op.result_count(values.size())))) return values;
+
+    const Override recording(context.grad_enabled, is_grad_enabled() && is_on_tape);  // or rules may call kernels
+    Values found = op.tangents({op, inputs, tangents, values});
+    for (size_t i = 0; i < found.size(); ++i) {
+      if (!is_floating(values[i].dtype())) continue;
+      // A write into a view writes the tangent too, so tangents may share memory only where their values do.
+      const bool are_views = share_storage(values[i], inputs[0]) && share_storage(found[i], tangents[0]);
+      values[i] = wrap(std::move(values[i]), are_views || is_sole_owner(found[i]) ? found[i] : found[i].clone());
+    }
+    return values;
+  }
+
+  /// A copy, so that the function cannot change the caller's tensors.
+  Tensor argument(const Tensor& x, const Tensor& tangent) const {
+    // A gradient that is taken inside must know that it depends on the tangent's history too.
+    const Tensor value = is_grad_enabled() && tangent.requires_grad() ? tangent.clone().copy_(x) : x.clone();
+    Tensor dual = wrap(value, tangent.clone());
+    share_history(dual, value);
+    return dual;
+  }
+};
+
+}  // namespace
+
+ValueAnd<Tensor> jvp(const TensorFunction& function, const Tensors& inputs, const Tensors& v) {
+  require_alike("jvp", inputs, v);
+  const auto transform = std::make_shared<ForwardMode>();
+  Tensors arguments;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    require(is_floating(inputs[i].dtype()), "jvp: input {} is {}, not a float tensor", i, inputs[i].dtype());
+    arguments.push_back(transform->argument(inputs[i], v[i].to(inputs[i].dtype())));
+  }
+  Tensor output;
+  {
+    const Transform::Scope scope(*transform);
+    const Tensor given = function(arguments);
+    output = given.reshape(given.shape());  // refuses an outdated view, and peels off inner transforms
+  }
+  const Wrapper* const wrapper = transform->unwrap(output);
+  const Tensor value = wrapper != nullptr ? wrapper->value : output;
+  return {value, wrapper != nullptr ? wrapper->tangent.clone() : zeros_like(value)};
+}
+
+ValueAnd<Tensor> jvp(const TensorFunction& function, const Tensor& input, const Tensor& v) {
+  return jvp(function, Tensors{input}, Tensors{v});
+}
+
+}  // namespace backtape

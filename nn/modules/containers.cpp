@@ -1,0 +1,30 @@
+#include <backtape/nn/modules/containers.h>
+
+namespace backtape::nn {
+
+Sequential::Sequential(std::initializer_list<Inner> inner) {
+  for (const Inner& one : inner) append(std::move(*one.module));
+}
+
+Module& Sequential::child_at(int64_t index) const {
+  require(index >= -size() && index < size(), "Sequential: there is no module {} among {}", index, size());
+  return *children()[index < 0 ? index + size() : index];
+}
+
+Tensor Sequential::forward(const Input& x, int64_t index) { return call(child_at(index), x); }
+
+Tensor Sequential::forward(const Input& x) {
+  Tensor value = x;
+  for (size_t i = 0; i < children().size(); ++i) value = call(*children()[i], {value, x.where});
+  return value;
+}
+
+std::unique_ptr<Module> Sequential::rebuilt() const {
+  if (typeid(*this) != typeid(Sequential))
+    fail("clone: cannot make another {}; use nn::clone(model, arguments...)", describe());
+  auto twin = std::make_unique<Sequential>();
+  twin->adopt_twins(*this);
+  return twin;
+}
+
+}  // namespace backtape::nn
