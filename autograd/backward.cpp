@@ -40,7 +40,9 @@ using Places = std::set<Place, std::less<>, pool::Allocator<Place>>;
 
 const Shape& shape_of(const Edge& edge) { return edge.entry->outputs()[edge.output].shape; }
 
-bool is_writable(const Tensor& gradient) { return !gradient.impl().wrapper && is_sole_owner(gradient) && is_dense(gradient); }
+bool is_writable(const Tensor& gradient) {
+  return !gradient.impl().wrapper && is_sole_owner(gradient) && is_dense(gradient);
+}
 
 /// Addition hands one buffer to two inputs, so only a buffer that is ours alone is added to in place.
 void accumulate(Tensor& total, Tensor term) {
@@ -97,7 +99,8 @@ struct Parts {
 
 class Sweep final : public ReverseStep {
  public:
-  Sweep(bool retain_graph, bool create_graph) : retain_graph_(retain_graph), mode_(context.grad_enabled, create_graph) {}
+  Sweep(bool retain_graph, bool create_graph)
+      : retain_graph_(retain_graph), mode_(context.grad_enabled, create_graph) {}
 
   void seed(const Tensor& output, const Tensor& upstream) {
     require(needs_gradient(output), "the tensor does not require a gradient: no input did, or recording was off");
@@ -176,7 +179,8 @@ class Sweep final : public ReverseStep {
         [[unlikely]] {
       const auto node = parts_.extract(parts_.begin());
       Entry& entry = *node.key().entry;
-      const bool may_pass = entry.primitive != nullptr && entry.inputs()[0].entry && !entry.outputs()[0].state && !wanted_.contains(node.key());
+      const bool may_pass = entry.primitive != nullptr && entry.inputs()[0].entry && !entry.outputs()[0].state &&
+                            !wanted_.contains(node.key());
       Parts staying;
       for (Part& part : node.mapped().list) {
         if (may_pass && part.region.is_box() && entry.primitive->locate(part.region, shape_of(entry.inputs()[0]))) {
@@ -195,8 +199,8 @@ class Sweep final : public ReverseStep {
   /// The `grad` of a leaf, if it is there already and nobody needs to see this pass's gradient whole.
   const Tensor* takes_parts(const Place& place) const {
     const GradState* const state = place.entry->outputs()[place.output].state.get();
-    const bool takes = !is_transforming() && place.entry->is_leaf() && fills(*state) && state->hooks.empty() && state->grad.defined() &&
-                       is_dense(state->grad);
+    const bool takes = !is_transforming() && place.entry->is_leaf() && fills(*state) && state->hooks.empty() &&
+                       state->grad.defined() && is_dense(state->grad);
     return takes ? &state->grad : nullptr;
   }
 
@@ -300,7 +304,7 @@ class Sweep final : public ReverseStep {
   }
 
   bool retain_graph_;
-  Override<bool> mode_;  // unlike a user's guard, it lets tangents through
+  Override<bool> mode_;       // unlike a user's guard, it lets tangents through
   pool::Vector<Edge> roots_;  // they keep every reachable entry alive
   Pending pending_;
   ByPlace<Parts> parts_;

@@ -73,7 +73,8 @@ void detail::record_user_op(const char* name, std::span<Tensor> results, Inputs 
 }
 
 TensorFunction custom_op(const char* name, TensorFunction forward,
-                         std::function<Tensors(const Tensor&, const Tensors&, const Tensor&)> backward, Location where) {
+                         std::function<Tensors(const Tensor&, const Tensors&, const Tensor&)> backward,
+                         Location where) {
   return [=, op = UserForward{name, std::move(forward)}, backward = std::move(backward)](const Tensors& inputs) {
     const OpScope scope(name, where);
     const auto addresses = addresses_of(inputs);
@@ -93,7 +94,8 @@ TensorFunction custom_op(const char* name, TensorFunction forward,
 
 TensorFunction custom_op(const char* name, TensorFunction forward,
                          std::function<Tensor(const Tensor&, const Tensor&, const Tensor&)> backward, Location where) {
-  const auto for_all = [backward = std::move(backward)](const Tensor& grad, const Tensors& inputs, const Tensor& result) {
+  const auto for_all = [backward = std::move(backward)](const Tensor& grad, const Tensors& inputs,
+                                                        const Tensor& result) {
     return Tensors{backward(grad, inputs[0], result)};
   };
   return custom_op(name, std::move(forward), for_all, where);

@@ -19,9 +19,10 @@ class DerivativeError : public Error {
 
 /// An op whose `forward` may read raw memory: it sees plain tensors, with nothing recorded. `backward` gives a
 /// gradient for each input. `name` must outlive the op and its results, as a string literal does.
-TensorFunction custom_op(const char* name, TensorFunction forward,
-                         std::function<Tensors(const Tensor& grad, const Tensors& inputs, const Tensor& result)> backward,
-                         Location where = Location::current());
+TensorFunction custom_op(
+    const char* name, TensorFunction forward,
+    std::function<Tensors(const Tensor& grad, const Tensors& inputs, const Tensor& result)> backward,
+    Location where = Location::current());
 /// The same for one input.
 TensorFunction custom_op(const char* name, TensorFunction forward,
                          std::function<Tensor(const Tensor& grad, const Tensor& input, const Tensor& result)> backward,

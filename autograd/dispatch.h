@@ -64,7 +64,8 @@ class PrimitiveOf final : public Primitive {
   void backward(ReverseStep& step) const override { op_.kind.backward(op_, *this, step); }
   Values tangents(const ForwardStep& step) const override { return op_.kind.tangents(op_, step); }
   Tensor composed([[maybe_unused]] Inputs inputs) const override {
-    if constexpr (kIs<kinds::Fused>) return spread(InputList(inputs), [&](const auto&... x) { return op_.composed(x...); });
+    if constexpr (kIs<kinds::Fused>)
+      return spread(InputList(inputs), [&](const auto&... x) { return op_.composed(x...); });
     return {};
   }
   bool locate([[maybe_unused]] Region& box, [[maybe_unused]] const Shape& input) const override {

@@ -33,7 +33,8 @@ Entry& Entry::create(const Kind& kind, Inputs inputs, std::span<const Tensor> va
   }
   // Leaves stay at position 0, so that a sweep which fails has not touched any `grad` yet.
   if (!inputs.empty()) entry->position = context.tape_position = position + 1;
-  for (std::size_t i = 0; i < result_count; ++i) new (&entry->outputs()[i]) Output{values[i].shape(), values[i].dtype()};
+  for (std::size_t i = 0; i < result_count; ++i)
+    new (&entry->outputs()[i]) Output{values[i].shape(), values[i].dtype()};
 
   // Results are saved before they are tied to the entry, which would otherwise own itself.
   for (; reads != 0; reads &= reads - 1, ++entry->saved_count_) {
@@ -94,7 +95,8 @@ void share_history(const Tensor& to, const Tensor& from) {
 }
 
 void announce(std::span<const Tensor> results, Inputs inputs) {
-  const bool are_sharded = std::ranges::any_of(inputs, [](const Tensor* x) { return x->defined() && x->impl().sharded; });
+  const bool are_sharded =
+      std::ranges::any_of(inputs, [](const Tensor* x) { return x->defined() && x->impl().sharded; });
   for (const Tensor& result : results) {
     if (are_sharded && !result.impl().sharded) result.impl().sharded = true;
     if (context.op == nullptr || !context.op->backward) notify_produced(result);

@@ -22,7 +22,8 @@ class Transposition final : public ForwardCall<ReverseStep> {
   }
 
   Values tangents(bool create_graph) const {
-    const Tensors found = backtape::grad(given_, u_, weights_, {.create_graph = create_graph, .allow_unused = true}, {});
+    const Tensors found =
+        backtape::grad(given_, u_, weights_, {.create_graph = create_graph, .allow_unused = true}, {});
     return {found.begin(), found.end()};
   }
 
@@ -53,7 +54,8 @@ pool::Vector<const Tensor*> addresses_of(std::span<const Tensor> tensors) {
 Values sum_of_terms(const ForwardStep& step, const std::function<Tensor(size_t, const Tensor&)>& term) {
   Tensor total;
   for (size_t i = 0; i < step.tangents.size(); ++i) {
-    if (step.tangents[i].defined()) total = total.defined() ? total + term(i, step.tangents[i]) : term(i, step.tangents[i]);
+    if (step.tangents[i].defined())
+      total = total.defined() ? total + term(i, step.tangents[i]) : term(i, step.tangents[i]);
   }
   const Tensor& result = step.values[0];
   return {(total.shape() == result.shape() ? total : total.expand(result.shape())).to(result.dtype())};

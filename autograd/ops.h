@@ -2,6 +2,7 @@
 
 // Every op, and `record` for writing more.
 
+#include <backtape/autograd/custom_op.h>
 #include <backtape/autograd/ops/arithmetic.h>
 #include <backtape/autograd/ops/attention.h>
 #include <backtape/autograd/ops/convolution.h>
@@ -22,4 +23,3 @@
 #include <backtape/autograd/ops/unary.h>
 #include <backtape/autograd/ops/update.h>
 #include <backtape/autograd/ops/views.h>
-#include <backtape/autograd/custom_op.h>

@@ -32,7 +32,9 @@ struct ViewRegion {
   static constexpr kinds::Linear kind{"view"};
   Region region;
 
-  Tensor run(const Tensor& whole) const { return view_of(fits(whole, region) ? whole : laid_out(whole, region), region); }
+  Tensor run(const Tensor& whole) const {
+    return view_of(fits(whole, region) ? whole : laid_out(whole, region), region);
+  }
   void transpose(ReverseStep& step) const { step.give_part(0, {region, step.grad()}); }
 };
 

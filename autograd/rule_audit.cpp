@@ -56,9 +56,11 @@ void RuleAudit::give(size_t input, Tensor gradient) {
   const bool lost_inputs =
       lost_inputs_ || gradient.impl().detached_at > call_.detached_before || (call_.may_hold_slopes && !used_saved_);
   Values inputs = {gradient};
-  if (lost_upstream || (lost_inputs && !is_tracked(gradient))) inputs.insert(inputs.end(), upstream_.begin(), upstream_.end());
+  if (lost_upstream || (lost_inputs && !is_tracked(gradient)))
+    inputs.insert(inputs.end(), upstream_.begin(), upstream_.end());
   for (size_t i = 0; lost_inputs && i < step_.input_count(); ++i) inputs.push_back(with_wrapper(step_.input(i), i));
-  step_.give(input, inputs.size() == 1 ? std::move(gradient) : dispatch(Refusal{call_.name}, Inputs(addresses_of(inputs))));
+  step_.give(input,
+             inputs.size() == 1 ? std::move(gradient) : dispatch(Refusal{call_.name}, Inputs(addresses_of(inputs))));
 }
 
 void RuleAudit::note_read(const Tensor& x) {
@@ -69,7 +71,8 @@ void RuleAudit::note_read(const Tensor& x) {
   }
   const std::uint64_t storage = x.impl().storage->id;
   lost_inputs_ |= std::ranges::none_of(upstream_, [&](const Tensor& one) { return share_storage(one, x); });
-  lost_upstream_ |= std::ranges::count(call_.input_storages, storage) + std::ranges::count(saved_storages_, storage) == 0;
+  lost_upstream_ |=
+      std::ranges::count(call_.input_storages, storage) + std::ranges::count(saved_storages_, storage) == 0;
 }
 
 void RuleAudit::note_saved(const Tensor& x, const Footprint& footprint) {

@@ -55,7 +55,8 @@ Tensor Saved::operator*() const {
   if (wrapper_) impl.wrapper = wrapper_;
   if (is_grad_enabled() && history_.entry) impl.set_history(history_);
   impl.detached_at = history_.entry ? 0 : detached_at_;
-  if (context.audit != nullptr) context.audit->note_saved(values, {storage_id_, data_, values.shape(), values.strides()});
+  if (context.audit != nullptr)
+    context.audit->note_saved(values, {storage_id_, data_, values.shape(), values.strides()});
   return values;
 }
 

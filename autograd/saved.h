@@ -26,7 +26,7 @@ class Saved {
   // Not the caller's handle, which could come to own the entry that owns this, and is larger.
   detail::Ref<detail::Storage> storage_;
   std::byte* data_ = nullptr;
-  pool::Vector<int64_t> layout_;  // each axis's size and stride
+  pool::Vector<int64_t> layout_;                     // each axis's size and stride
   std::shared_ptr<std::function<Tensor()>> unpack_;  // in place of the storage, if a checkpoint keeps that
   detail::Edge history_;
   detail::Ref<detail::Wrapper> wrapper_;

@@ -41,7 +41,9 @@ Tensor make_tensor(Args&&... arguments) {
 }  // namespace
 
 void destroy(Counted* object, std::type_identity<Lifeline> /*type*/) { pool::destroy(static_cast<Lifeline*>(object)); }
-void destroy(Counted* object, std::type_identity<TensorImpl> /*type*/) { pool::destroy(static_cast<TensorImpl*>(object)); }
+void destroy(Counted* object, std::type_identity<TensorImpl> /*type*/) {
+  pool::destroy(static_cast<TensorImpl*>(object));
+}
 
 void destroy(Counted* object, std::type_identity<Storage> /*type*/) {
   auto* const storage = static_cast<Storage*>(object);
@@ -164,8 +166,9 @@ void Tensor::set_data(const Tensor& values) const {
 
 Tensor Tensor::view(DType type) const {
   const int64_t size = element_size(type);
-  require(dim() == 1 && is_contiguous() && nbytes() % size == 0 && reinterpret_cast<std::uintptr_t>(data_ptr()) % size == 0,
-          "view: the bytes of this {} {} tensor are not aligned elements of {}", dtype(), shape(), type);
+  require(
+      dim() == 1 && is_contiguous() && nbytes() % size == 0 && reinterpret_cast<std::uintptr_t>(data_ptr()) % size == 0,
+      "view: the bytes of this {} {} tensor are not aligned elements of {}", dtype(), shape(), type);
   return detail::make_tensor(Shape(nbytes() / size), Shape(1), type, impl_->storage, impl_->data);
 }
 

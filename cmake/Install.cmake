@@ -27,7 +27,7 @@ if(TARGET backtape_nn)
 endif()
 if(TARGET backtape_data)
   list(APPEND components data)
-  list(APPEND headers backtape.h)
+  list(APPEND headers backtape.h data/formats/folders.h)  # the second is apart, since <filesystem> is slow to compile
   backtape_install(data backtape_data backtape)
   if(BUILD_SHARED_LIBS)
     backtape_install_pkg_config(backtape backtape-nn -lbacktape_data)

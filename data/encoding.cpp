@@ -31,7 +31,8 @@ struct Source {
     using T = decltype(convert(Bits()));
     const std::byte* const from = bytes.data_ptr() + offset;
     const bool in_place = sizeof(T) == sizeof(Bits) && reinterpret_cast<std::uintptr_t>(from) % sizeof(T) == 0;
-    Tensor result = in_place ? slice(bytes, 0, offset).view(dtype_of<T>).reshape(shape).detach() : empty(shape, dtype_of<T>);
+    Tensor result =
+        in_place ? slice(bytes, 0, offset).view(dtype_of<T>).reshape(shape).detach() : empty(shape, dtype_of<T>);
     if (in_place && !changes_bits && !big_endian) return result;
     T* const to = result.mutable_data_ptr<T>();
     for (int64_t i = 0, count = result.numel(); i < count; ++i) {

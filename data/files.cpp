@@ -51,15 +51,15 @@ void replace_file(fs::path path, const std::vector<std::string_view>& parts) {
 
 Tensor read_file(const Path& path) {
   return naming(path, [&] {
-  std::error_code error;
-  require(!fs::is_other(path.c_str(), error), "it is a pipe or a device, not a regular file");
-  const auto size = fs::file_size(path.c_str(), error);
-  require(!error, "cannot read it: {}", error.message());
-  const File file(std::fopen(path.c_str(), "rb"), std::fclose);
-  if (!file) fail("cannot read it: {}", last_error());
-  Tensor bytes = empty({size}, kUInt8);
-  require(std::fread(bytes.mutable_data_ptr(), 1, size, file.get()) == size, "cannot read all its {} bytes", size);
-  return bytes;
+    std::error_code error;
+    require(!fs::is_other(path.c_str(), error), "it is a pipe or a device, not a regular file");
+    const auto size = fs::file_size(path.c_str(), error);
+    require(!error, "cannot read it: {}", error.message());
+    const File file(std::fopen(path.c_str(), "rb"), std::fclose);
+    if (!file) fail("cannot read it: {}", last_error());
+    Tensor bytes = empty({size}, kUInt8);
+    require(std::fread(bytes.mutable_data_ptr(), 1, size, file.get()) == size, "cannot read all its {} bytes", size);
+    return bytes;
   });
 }
 

@@ -21,9 +21,7 @@ inline bool is_gzip(std::string_view bytes) { return bytes.starts_with("\x1f\x8b
 void write_file(const Path& path, const std::vector<std::string_view>& parts);
 
 /// The bytes of a contiguous tensor.
-inline std::string_view bytes_of(const Tensor& x) {
-  return {x.data_ptr<char>(), static_cast<std::size_t>(x.nbytes())};
-}
+inline std::string_view bytes_of(const Tensor& x) { return {x.data_ptr<char>(), static_cast<std::size_t>(x.nbytes())}; }
 
 /// Runs `work`, and puts `name` before the message of any Error.
 template <class Work>

@@ -111,7 +111,9 @@ void require_header_within_limits(std::string_view header) {
 TensorFile parse_safetensors(const Tensor& bytes) {
   const std::string_view file = bytes_of(bytes);
   require(file.size() > 8 && file[8] == '{', "it is not a safetensors file{}",
-          file.starts_with("PK") ? "; save PyTorch weights with safetensors.torch.save_file, not torch.save" : is_gzip(file) ? "; unpack it first" : "");
+          file.starts_with("PK") ? "; save PyTorch weights with safetensors.torch.save_file, not torch.save"
+          : is_gzip(file)        ? "; unpack it first"
+                                 : "");
   std::uint64_t length = 0;
   std::memcpy(&length, file.data(), sizeof length);
   require(length <= kMaxHeaderBytes, "its header claims {} bytes, and the limit is {}", length, kMaxHeaderBytes);

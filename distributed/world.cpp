@@ -163,7 +163,8 @@ void World::sum(const Tensor& values) {
 void World::broadcast(const Tensor& values) {
   if (!mpi_) return;
   const Tensor plain = empty(values.shape(), values.dtype()).copy_(values.detach());
-  check(MPI_Ibcast(plain.mutable_data_ptr(), count_of(plain.nbytes()), MPI_BYTE, 0, mpi_->ranks, mpi_->next_request(plain)));
+  check(MPI_Ibcast(plain.mutable_data_ptr(), count_of(plain.nbytes()), MPI_BYTE, 0, mpi_->ranks,
+                   mpi_->next_request(plain)));
   finish();
   values.detach().copy_(plain);
 }

@@ -50,7 +50,8 @@ Tensor weighted_nll(const Tensor& log_p, const Tensor& weights) { return -weight
 /// Which labels count; undefined if all do.
 Tensor counted_in(const Tensor& labels, int64_t ignore_index) {
   const Tensor in_order = labels.contiguous();
-  return is_transforming() || std::ranges::count(in_order.span<int64_t>(), ignore_index) > 0 ? labels != ignore_index : Tensor();
+  return is_transforming() || std::ranges::count(in_order.span<int64_t>(), ignore_index) > 0 ? labels != ignore_index
+                                                                                             : Tensor();
 }
 
 Tensor class_weights(const Tensor& rows, const ClassLossOptions& options) {

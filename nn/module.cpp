@@ -116,7 +116,8 @@ Module& Module::find_submodule(const std::string& path) {
 }
 
 void Module::require_other_type_fits(const Module& child) const {
-  // References to the old child remain. Its tensors are taken away, so that a call of its `forward` cannot go unnoticed.
+  // References to the old child remain. Its tensors are taken away, so that a call of its `forward` cannot go
+  // unnoticed.
   require(child.is_layer_ && !child.is_emptied_ && !child.slots().empty(),
           "replace: outside a Sequential, another type can replace only a layer that has weights, and {} is {}",
           child.path(), child.is_emptied_ ? "moved from; pass on its clone() instead" : child.describe());
@@ -176,8 +177,9 @@ Tensor Module::run_hooks(const Tensor& input, Tensor output) const {
 }
 
 void Module::require_plain_call() const {
-  require(successor_ == nullptr && std::ranges::none_of(forward_hooks_, [](const auto& hook) { return *hook != nullptr; }),
-          "a forward hook needs a call from a tensor to a tensor, and a replacement of another type one with no more");
+  require(
+      successor_ == nullptr && std::ranges::none_of(forward_hooks_, [](const auto& hook) { return *hook != nullptr; }),
+      "a forward hook needs a call from a tensor to a tensor, and a replacement of another type one with no more");
 }
 
 Registered& Module::add_buffer(std::string name, const Tensor& initial) {

@@ -244,7 +244,7 @@ class Module : protected virtual internal::ModuleEnd {
   Rebuild rebuild_;
   Tensor (*call_)(Module& self, const Input& x) = nullptr;
   void (*move_into_)(Module& place, Module& from) = nullptr;  // set in a module that has replaced another
-  Module* successor_ = nullptr;                                // of another type, which has replaced this one
+  Module* successor_ = nullptr;                               // of another type, which has replaced this one
   bool is_layer_ = false;
   bool training_ = true;
   bool is_emptied_ = false;  // by a move

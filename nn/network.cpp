@@ -1,8 +1,8 @@
 #include <backtape/autograd/ops.h>
 #include <backtape/nn/init.h>
+#include <backtape/nn/losses.h>
 #include <backtape/nn/modules/activations.h>
 #include <backtape/nn/modules/basic.h>
-#include <backtape/nn/losses.h>
 #include <backtape/nn/names.h>
 #include <backtape/nn/network.h>
 

@@ -76,8 +76,7 @@ std::vector<Record> as_records(const data::NamedTensors& saved, const char* name
               rows->second.size(1) * sizeof(double) == sizeof(Record),
           "the checkpoint was not written by nn::train: it has no {}", name);
   std::vector<Record> records(rows->second.size(0));
-  if (!records.empty())
-    std::memcpy(static_cast<void*>(records.data()), rows->second.data_ptr(), rows->second.nbytes());
+  if (!records.empty()) std::memcpy(static_cast<void*>(records.data()), rows->second.data_ptr(), rows->second.nbytes());
   return records;
 }
 

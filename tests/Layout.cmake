@@ -2,7 +2,7 @@
 
 cmake_minimum_required(VERSION 3.22)
 include(${ROOT}/cmake/PublicHeaders.cmake)
-backtape_public_headers(public ${ROOT} backtape.h eigen.h distributed/data_parallel.h)
+backtape_public_headers(public ${ROOT} backtape.h eigen.h data/formats/folders.h distributed/data_parallel.h)
 backtape_public_headers(without_formats ${ROOT} nn.h)
 
 foreach(header ${public})
@@ -32,7 +32,7 @@ foreach(file ${files})
   foreach(header ${headers})
     if(NOT header MATCHES "^(${${part}})")
       message(SEND_ERROR "${file} includes ${header}, against the direction of includes")
-    elseif(NOT library STREQUAL distributed AND NOT header MATCHES "^${library}/"
+    elseif(NOT library MATCHES "^distributed$" AND NOT header MATCHES "^${library}/"
            AND (NOT header IN_LIST public OR header MATCHES /detail/))
       message(SEND_ERROR "${file} includes ${header}, which is not public")
     endif()

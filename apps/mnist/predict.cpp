@@ -1,9 +1,8 @@
 #include <backtape/backtape.h>
-#include <backtape/data/formats/csv.h>
 #include <backtape/data/files.h>
+#include <backtape/data/formats/csv.h>
 #include <backtape/data/formats/folders.h>
 #include <backtape/data/formats/picture_folders.h>
-#include <backtape/data/formats/text.h>
 
 #include <nlohmann/json.hpp>
 
@@ -31,7 +30,7 @@ std::vector<fs::path> pictures_listed_in(const fs::path& table) {
   if (!fs::is_regular_file(table)) return listed;
   std::string start(4096, 0);
   std::ifstream(table).read(start.data(), std::ssize(start));
-  start = data::lower_case(start);
+  for (char& letter : start) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
   const size_t first_name = std::min(start.find(".png"), start.find(".jp"));
   if (!data::has_table_name(table) || first_name == std::string::npos) return listed;
   const auto path_in = [&](std::string_view cell) {

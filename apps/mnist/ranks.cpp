@@ -1,7 +1,7 @@
 #include "apps/mnist/ranks.h"
 
-#include <backtape/autograd/parallel.h>
 #include <backtape/autograd/ops/factories.h>
+#include <backtape/autograd/parallel.h>
 #ifdef BACKTAPE_WITH_MPI
 #include <backtape/distributed/data_parallel.h>
 #endif
@@ -24,9 +24,7 @@ std::shared_ptr<void> Ranks::share_out(nn::Module& model, data::DataLoader& load
 
 #else
 
-Ranks::Ranks() {
-  require(launched_processes() <= 1, "this build has no MPI; install libopenmpi-dev, and build again");
-}
+Ranks::Ranks() { require(launched_processes() <= 1, "this build has no MPI; install libopenmpi-dev, and build again"); }
 void Ranks::meet() const {}
 std::shared_ptr<void> Ranks::share_out(nn::Module& /*model*/, data::DataLoader& /*loader*/) const { return nullptr; }
 

@@ -1,9 +1,9 @@
 #include "apps/mnist/source.h"
 
 #include <backtape/autograd/ops.h>
-#include <backtape/data/formats/cells.h>
 #include <backtape/data/dataset.h>
 #include <backtape/data/files.h>
+#include <backtape/data/formats/cells.h>
 
 #include <algorithm>
 #include <cmath>

@@ -1,5 +1,5 @@
-#include <backtape/autograd/error.h>
 #include <backtape/autograd/cpu/platform.h>
+#include <backtape/autograd/error.h>
 #include <backtape/autograd/memory.h>
 
 #include <algorithm>

@@ -1,7 +1,7 @@
-#include <backtape/autograd/parallel.h>
 #include <backtape/autograd/cpu/product.h>
 #include <backtape/autograd/cpu/scratch.h>
 #include <backtape/autograd/cpu/strided.h>
+#include <backtape/autograd/parallel.h>
 
 #include <algorithm>
 #include <bit>

@@ -1,5 +1,5 @@
-#include <backtape/autograd/detail/pool.h>
 #include <backtape/autograd/cpu/scratch.h>
+#include <backtape/autograd/detail/pool.h>
 
 #include <cstdlib>
 

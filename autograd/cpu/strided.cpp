@@ -1,6 +1,6 @@
-#include <backtape/autograd/detail/pool.h>
 #include <backtape/autograd/cpu/scratch.h>
 #include <backtape/autograd/cpu/strided.h>
+#include <backtape/autograd/detail/pool.h>
 
 #include <algorithm>
 #include <array>

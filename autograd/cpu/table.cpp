@@ -1,8 +1,8 @@
-#include <backtape/autograd/error.h>
-#include <backtape/autograd/parallel.h>
 #include <backtape/autograd/cpu/features.h>
 #include <backtape/autograd/cpu/platform.h>
 #include <backtape/autograd/cpu/table.h>
+#include <backtape/autograd/error.h>
+#include <backtape/autograd/parallel.h>
 
 namespace backtape::kernels {
 

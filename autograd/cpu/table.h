@@ -119,8 +119,8 @@ struct Kernels {
   EnumArray<Binary, MapKernel> binary;
   EnumArray<DType, MapKernel, kDTypeCount> cast_to;
   EnumArray<DType, MapKernel, kDTypeCount> scale_to;  // a cast to a float type, times the parameter
-  MapKernel where = nullptr;                   // of (bool, a, b)
-  MapKernel clamp = nullptr;                   // of (x, low, high)
+  MapKernel where = nullptr;                          // of (bool, a, b)
+  MapKernel clamp = nullptr;                          // of (x, low, high)
   void (*copy)(int64_t rows, int64_t columns, Block to, Block from) = nullptr;
 
   /// Reduce a [rows, columns] block with adjacent columns to one value a row, or one a column.
@@ -138,7 +138,7 @@ struct Kernels {
                            bool log) = nullptr;
   /// Each row's −log softmax at its label, and that loss's slopes: the softmax, less 1 at the label.
   void (*cross_entropy)(int64_t rows, int64_t columns, const void* in, const int64_t* labels, void* losses,
-                           void* slopes) = nullptr;
+                        void* slopes) = nullptr;
 
   /// out[c] = Σ over the runs i of run i's [c] times factors[i, c].
   void (*weigh_runs)(const Runs& runs, const void* factors, void* out) = nullptr;

@@ -1,8 +1,8 @@
-#include <backtape/autograd/error.h>
-#include <backtape/autograd/cpu/thread_pool.h>
 #include <backtape/autograd/cpu/platform.h>
 #include <backtape/autograd/cpu/scratch.h>
+#include <backtape/autograd/cpu/thread_pool.h>
 #include <backtape/autograd/cpu/threading_tuner.h>
+#include <backtape/autograd/error.h>
 
 #include <algorithm>
 #include <atomic>

@@ -176,7 +176,8 @@ struct Attention {
 
   std::array<Tensor, 2> run(const Tensor& query, const Tensor& key, const Tensor& value, const Tensor& bias) const {
     Operands all{query, key, value, bias, scale, causal};
-    if (is_differentiated && all.keys() <= 8 * query.size(-1)) all.weights = allocate(query.shape().with(-1, all.keys()), query.dtype());
+    if (is_differentiated && all.keys() <= 8 * query.size(-1))
+      all.weights = allocate(query.shape().with(-1, all.keys()), query.dtype());
     Tensor result = allocate_after(query, value.size(-1));
     for_each_head(all, [&](auto& head, int64_t i) { head.forward(i, result); });
     return {std::move(result), all.weights};
@@ -188,7 +189,8 @@ struct Attention {
     for_each_head(all, [&, &upstream = step.grad()](auto& head, int64_t i) { head.backward(i, upstream, out); });
     for (size_t i = 0; i < out.size(); ++i) step.give(i, std::move(out[i]));
   }
-  Tensor composed(const Tensor& query, const Tensor& key, const Tensor& value, const Tensor& bias, double dropout_p = 0) const {
+  Tensor composed(const Tensor& query, const Tensor& key, const Tensor& value, const Tensor& bias,
+                  double dropout_p = 0) const {
     Tensor scores = matmul(query, key.mT()) * scale;
     if (bias.defined()) scores = scores + bias;
     if (causal) scores = masked_fill(scores, arange(key.size(-2)) > arange(query.size(-2)).unsqueeze(1), -INFINITY);

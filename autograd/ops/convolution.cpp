@@ -4,8 +4,8 @@
 #include <backtape/autograd/cpu/product.h>
 #include <backtape/autograd/cpu/scratch.h>
 #include <backtape/autograd/ops/convolution.h>
-#include <backtape/autograd/ops/window.h>
 #include <backtape/autograd/ops/reductions.h>
+#include <backtape/autograd/ops/window.h>
 
 #include <algorithm>
 #include <cstring>
@@ -146,7 +146,7 @@ class Convolution {
 
   Tensor inner_part(const Tensor& whole) const {
     return alias(whole, input_, whole.strides(),
-                         window_.padding[0] * whole.strides()[2] + window_.padding[1] * whole.strides()[3]);
+                 window_.padding[0] * whole.strides()[2] + window_.padding[1] * whole.strides()[3]);
   }
 
   Tensor padded(const Tensor& x) const {
@@ -155,7 +155,7 @@ class Convolution {
     if (padded_ == input_) return in_order(x, channels_last());
     Tensor whole = allocate_images(padded_, x.dtype());
     parallel_for(whole.nbytes(), whole.nbytes() / 16,
-                          [&](int64_t begin, int64_t end) { std::memset(data(whole) + begin, 0, end - begin); });
+                 [&](int64_t begin, int64_t end) { std::memset(data(whole) + begin, 0, end - begin); });
     copy_into(inner_part(whole), x);
     return whole;
   }

@@ -113,16 +113,23 @@ struct Clamp {
 // NOLINTBEGIN(bugprone-macro-parentheses): `read` is a name
 #define BACKTAPE_UNARY(name, domain, read, value, gradient)                                                      \
   constexpr UnaryFormula name##_formula = {                                                                      \
-      {#name, reading::read}, kernels::Unary::name, Domain::domain,                                              \
+      {#name, reading::read},                                                                                    \
+      kernels::Unary::name,                                                                                      \
+      Domain::domain,                                                                                            \
       [](const Tensor& g, [[maybe_unused]] const Tensor& read, [[maybe_unused]] double p) { return gradient; }}; \
   BACKTAPE_DEFINE_##domain(name)
 // NOLINTEND(bugprone-macro-parentheses)
-#define BACKTAPE_GRADIENT(formula) \
-  [](const Tensor& g, [[maybe_unused]] const Tensor& a, [[maybe_unused]] const Tensor& b, [[maybe_unused]] const Tensor& y) { return formula; }
-#define BACKTAPE_BINARY(name, kernel, cost, reads_for_a, gradient_a, reads_for_b, gradient_b)     \
-  constexpr BinaryFormula name##_formula = [] {                                                   \
-    const auto kind = [] { using namespace reading; return kinds::Elementwise(#name, reads_for_a, reads_for_b); }(); \
-    return BinaryFormula{kind, kernels::Binary::kernel, cost, {BACKTAPE_GRADIENT(gradient_a), BACKTAPE_GRADIENT(gradient_b)}}; \
+#define BACKTAPE_GRADIENT(formula)                                                        \
+  [](const Tensor& g, [[maybe_unused]] const Tensor& a, [[maybe_unused]] const Tensor& b, \
+     [[maybe_unused]] const Tensor& y) { return formula; }
+#define BACKTAPE_BINARY(name, kernel, cost, reads_for_a, gradient_a, reads_for_b, gradient_b)                 \
+  constexpr BinaryFormula name##_formula = [] {                                                               \
+    const auto kind = [] {                                                                                    \
+      using namespace reading;                                                                                \
+      return kinds::Elementwise(#name, reads_for_a, reads_for_b);                                             \
+    }();                                                                                                      \
+    return BinaryFormula{                                                                                     \
+        kind, kernels::Binary::kernel, cost, {BACKTAPE_GRADIENT(gradient_a), BACKTAPE_GRADIENT(gradient_b)}}; \
   }();
 #include <backtape/autograd/cpu/formulas.inc>
 

@@ -109,8 +109,8 @@ void for_each_index(const Tensor& indices, AroundAxis around, int64_t length, co
 Tensor gathered(const Tensor& x, int64_t axis, const Tensor& indices) {
   if (!is_dense(x) && are_few(indices.numel(), x)) return elements_at(x, axis, indices, indices.shape());
   // Either x or the indices must be copied into the other's memory order, and the smaller one is.
-  const Shape order = are_few(indices.numel(), x) ? memory_order(x.shape(), x.strides())
-                                                  : order_with_last(x.dim(), x.dim() - 1);
+  const Shape order =
+      are_few(indices.numel(), x) ? memory_order(x.shape(), x.strides()) : order_with_last(x.dim(), x.dim() - 1);
   const Tensor source = in_order(x, order);
   const Tensor places = in_order(indices, order);
   Tensor result = allocate(indices.shape(), strides_in_order(indices.shape(), order), x.dtype());
@@ -143,16 +143,16 @@ struct CheckIndices {
 
   Tensor run(const Tensor& index) const {
     Tensor indices = row_major(index);
-  // The top bit of either number marks a fault. A loop without branches is vectorized.
-  std::uint64_t faults = 0;
-  const std::span<const int64_t> values = indices.span<int64_t>();
-  for (const std::uint64_t value : values) faults |= value | (size - 1 - value);
-  if (faults >> 63 != 0) {
-    fail("{} {} is out of range: it must be at least 0 and below {}", noun,
-         *std::ranges::find_if(values, [this](int64_t value) { return value < 0 || value >= size; }), size);
+    // The top bit of either number marks a fault. A loop without branches is vectorized.
+    std::uint64_t faults = 0;
+    const std::span<const int64_t> values = indices.span<int64_t>();
+    for (const std::uint64_t value : values) faults |= value | (size - 1 - value);
+    if (faults >> 63 != 0) {
+      fail("{} {} is out of range: it must be at least 0 and below {}", noun,
+           *std::ranges::find_if(values, [this](int64_t value) { return value < 0 || value >= size; }), size);
+    }
+    return indices;
   }
-  return indices;
-}
 };
 
 struct IndexSelect {
@@ -168,13 +168,15 @@ struct IndexSelect {
     const Tensor& grad = step.grad();
     const Shape& shape = step.input_shape(0);
     const Tensor index = step.input(1);
-    if (is_transforming() || index.numel() == 0 || index.numel() * (grad.numel() / index.numel() + 1024) > shape.numel() / 4) {
+    if (is_transforming() || index.numel() == 0 ||
+        index.numel() * (grad.numel() / index.numel() + 1024) > shape.numel() / 4) {
       return step.give(0, index_add(lazy_zeros(shape, grad.dtype()), axis, index, grad));
     }
     // A few slices of a long axis are given one by one, as those of x[i] are.
     const Shape strides = contiguous_strides(shape);
     for (int64_t i = 0; i < index.numel(); ++i) {
-      const Region slice{shape, {}, shape.without(axis), strides.without(axis), data<int64_t>(index)[i] * strides[axis]};
+      const Region slice{
+          shape, {}, shape.without(axis), strides.without(axis), data<int64_t>(index)[i] * strides[axis]};
       step.give_part(0, {slice, select(grad, axis, i)});
     }
   }
@@ -233,22 +235,22 @@ struct ScaledRows {
 
   Tensor run(const Tensor& x, const Tensor& picks) const {
     Tensor result = allocate(x.shape().with(0, picks.numel()), type);
-  const int64_t width = x.shape().without(0).numel();
-  const int64_t row_bytes = width * element_size(x.dtype());
-  const kernels::MapKernel convert = kernels::of(x.dtype()).scale_to[type];
-  const auto row = [&](int64_t i) { return data(x) + data<int64_t>(picks)[i] * row_bytes; };
-  parallel_for(picks.numel(), picks.numel() * (100 + width / 4), [&](int64_t begin, int64_t end) {
-    // Shuffled rows come from main memory, so each is asked for well before its turn.
-    constexpr int64_t kRowsAhead = 4;
-    for (int64_t i = begin - kRowsAhead; i < end; ++i) {
-      for (int64_t at = 0; i + kRowsAhead < end && at < std::min<int64_t>(row_bytes + 63, 1024); at += 64) {
-        __builtin_prefetch(row(i + kRowsAhead) + std::min(at, row_bytes));
+    const int64_t width = x.shape().without(0).numel();
+    const int64_t row_bytes = width * element_size(x.dtype());
+    const kernels::MapKernel convert = kernels::of(x.dtype()).scale_to[type];
+    const auto row = [&](int64_t i) { return data(x) + data<int64_t>(picks)[i] * row_bytes; };
+    parallel_for(picks.numel(), picks.numel() * (100 + width / 4), [&](int64_t begin, int64_t end) {
+      // Shuffled rows come from main memory, so each is asked for well before its turn.
+      constexpr int64_t kRowsAhead = 4;
+      for (int64_t i = begin - kRowsAhead; i < end; ++i) {
+        for (int64_t at = 0; i + kRowsAhead < end && at < std::min<int64_t>(row_bytes + 63, 1024); at += 64) {
+          __builtin_prefetch(row(i + kRowsAhead) + std::min(at, row_bytes));
+        }
+        if (i < begin) continue;
+        const void* const from = row(i);
+        convert(width, data(result) + i * width * element_size(type), &from, scale);
       }
-      if (i < begin) continue;
-      const void* const from = row(i);
-      convert(width, data(result) + i * width * element_size(type), &from, scale);
-    }
-  });
+    });
     return result;
   }
 };
@@ -268,33 +270,33 @@ struct Nonzero {
   static constexpr kinds::Constant kind{"nonzero"};
 
   static Tensor run(const Tensor& x) {
-  const Tensor mask = row_major(x);
-  const std::span<const bool> flags = mask.span<bool>();
-  const int64_t count = std::ranges::count(flags, true);
-  // One spare place lets the loop write before it knows whether to keep, which spares a branch.
-  const Tensor places = allocate({count + 1}, kInt64);
-  auto* next = data<int64_t>(places);
-  for (int64_t i = 0; i < mask.numel(); next += static_cast<int>(flags[i++])) *next = i;
-  if (x.dim() == 1) return alias(places, {count, 1}, {1, 1});
-  Tensor result = allocate({count, x.dim()}, kInt64);
-  // The coordinates move on like an odometer, which divides only when a wheel overflows.
-  const Shape& sizes = x.shape();
-  Shape wheels = Shape::filled(x.dim(), 0);
-  auto* out = data<int64_t>(result);
-  int64_t reached = 0;
-  for (const int64_t place : places.span<int64_t>().first(x.dim() > 0 ? count : 0)) {
-    wheels.back() += place - std::exchange(reached, place);
-    for (int64_t axis = sizes.size() - 1; axis >= 0; --axis) {
-      if (wheels[axis] >= sizes[axis]) {
-        wheels[axis - 1] += wheels[axis] / sizes[axis];
-        wheels[axis] %= sizes[axis];
+    const Tensor mask = row_major(x);
+    const std::span<const bool> flags = mask.span<bool>();
+    const int64_t count = std::ranges::count(flags, true);
+    // One spare place lets the loop write before it knows whether to keep, which spares a branch.
+    const Tensor places = allocate({count + 1}, kInt64);
+    auto* next = data<int64_t>(places);
+    for (int64_t i = 0; i < mask.numel(); next += static_cast<int>(flags[i++])) *next = i;
+    if (x.dim() == 1) return alias(places, {count, 1}, {1, 1});
+    Tensor result = allocate({count, x.dim()}, kInt64);
+    // The coordinates move on like an odometer, which divides only when a wheel overflows.
+    const Shape& sizes = x.shape();
+    Shape wheels = Shape::filled(x.dim(), 0);
+    auto* out = data<int64_t>(result);
+    int64_t reached = 0;
+    for (const int64_t place : places.span<int64_t>().first(x.dim() > 0 ? count : 0)) {
+      wheels.back() += place - std::exchange(reached, place);
+      for (int64_t axis = sizes.size() - 1; axis >= 0; --axis) {
+        if (wheels[axis] >= sizes[axis]) {
+          wheels[axis - 1] += wheels[axis] / sizes[axis];
+          wheels[axis] %= sizes[axis];
+        }
+        out[axis] = wheels[axis];
       }
-      out[axis] = wheels[axis];
+      out += sizes.size();
     }
-    out += sizes.size();
+    return result;
   }
-  return result;
-}
 };
 
 void require_same_type(const Tensor& x, const Tensor& source) {

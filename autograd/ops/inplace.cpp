@@ -36,16 +36,16 @@ Tensor base_of(const Tensor& x) { return x.impl().base ? Tensor(x.impl().base) :
 /// Whether the tape or a transform must see a write.
 bool is_followed(const Tensor& target, const Tensor& values) {
   if (is_transforming() && (is_wrapped(values) || is_wrapped(base_of(target)))) return true;
-  return is_grad_enabled() && is_floating(target.dtype()) && (needs_gradient(values) || base_of(target).requires_grad());
+  return is_grad_enabled() && is_floating(target.dtype()) &&
+         (needs_gradient(values) || base_of(target).requires_grad());
 }
 
 void require_followable(const Tensor& target) {
   const Tensor base = base_of(target);
-  require(!base.impl().edge.entry || !base.is_leaf(),
-          "cannot change a leaf that has gradients, or a view of one, {}",
+  require(!base.impl().edge.entry || !base.is_leaf(), "cannot change a leaf that has gradients, or a view of one, {}",
           is_grad_enabled() ? "while recording; use a NoGradGuard" : "to a tensor of a transform; assign the handle");
-  const bool was_left_out =
-      (is_grad_enabled() && base.requires_grad() && !target.requires_grad()) || (is_wrapped(base) && !is_wrapped(target));
+  const bool was_left_out = (is_grad_enabled() && base.requires_grad() && !target.requires_grad()) ||
+                            (is_wrapped(base) && !is_wrapped(target));
   require(!was_left_out || target.impl().rewrites != base.impl().rewrites,
           "cannot change a view that was taken under a NoGradGuard while recording");
   require_distinct_elements(base);

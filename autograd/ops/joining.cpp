@@ -122,7 +122,8 @@ struct Triangle {
     parallel_for(columns == 0 ? 0 : x.numel() / columns, x.numel() / 8, [&](int64_t begin, int64_t end) {
       for (int64_t row = begin; row < end; ++row) {
         const int64_t edge = std::clamp<int64_t>(row % rows + shift, 0, columns);
-        std::memset(data(result) + (row * columns + (lower ? edge : 0)) * size, 0, (lower ? columns - edge : edge) * size);
+        std::memset(data(result) + (row * columns + (lower ? edge : 0)) * size, 0,
+                    (lower ? columns - edge : edge) * size);
       }
     });
     return result;
@@ -139,8 +140,8 @@ Tensor cat(ArrayRef<Tensor> tensors, Axis axis, Location where) {
   Cat op{wrap_axis(axis, first), kBool, {0}};
   for (const Tensor& part : tensors) {
     require(part.dim() == first.size() && part.shape().with(axis, 0) == first.with(axis, 0),
-            "tensor {} has the shape {}, which does not join {} along axis {}", op.starts.size() - 1, part.shape(), first,
-            op.axis);
+            "tensor {} has the shape {}, which does not join {} along axis {}", op.starts.size() - 1, part.shape(),
+            first, op.axis);
     op.type = std::max(op.type, part.dtype());
     op.starts.push_back(op.starts.back() + part.shape()[axis]);
   }

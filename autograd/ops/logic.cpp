@@ -15,7 +15,9 @@ struct Predicate {
   kinds::Constant kind;
   Binary kernel;
 
-  Tensor run(const Tensor& a, const Tensor& b) const { return map(kBool, {kernels::of(a.dtype()).binary[kernel]}, a, b); }
+  Tensor run(const Tensor& a, const Tensor& b) const {
+    return map(kBool, {kernels::of(a.dtype()).binary[kernel]}, a, b);
+  }
 };
 
 struct Where {
@@ -55,7 +57,7 @@ bool holds_everywhere(const Tensor& a, const Tensor& b, const auto& holds) {
   const Shape distinct = broadcast_shapes(first.shape(), second.shape());
   return shape.numel() == 0 ||
          reduce_terms(kernels::Reduction::Min, Shape::filled(shape.size(), 1), {first.expand(distinct), second},
-                              [&](const Piece& piece) { return holds(piece[0], piece[1]); })
+                      [&](const Piece& piece) { return holds(piece[0], piece[1]); })
              .template item<bool>();
 }
 

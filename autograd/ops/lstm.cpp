@@ -22,8 +22,7 @@ struct Recurrence {
 
   void for_rows(const auto& body) const {
     const int64_t batch = activated.size(1);
-    parallel_for(batch, steps() * kernels::product_cycles(states.dtype(), batch, 4 * hidden(), hidden()),
-                          body);
+    parallel_for(batch, steps() * kernels::product_cycles(states.dtype(), batch, 4 * hidden(), hidden()), body);
   }
 
   void forward(const Tensor& weight) const {
@@ -92,7 +91,8 @@ struct Lstm {
     const Recurrence all{step.value(1), step.value(2)};
     const Tensor slopes = pad(step.grad(), {0, 0, 0, 0, 1, 0}).contiguous();
     const Tensor of_gates = all.backward(step.input(1), slopes);
-    if (step.needs(1)) step.give(1, matmul(all.states[{0, Slice(0, -1)}].flatten(0, 1).mT(), of_gates.flatten(0, 1)).mT());
+    if (step.needs(1))
+      step.give(1, matmul(all.states[{0, Slice(0, -1)}].flatten(0, 1).mT(), of_gates.flatten(0, 1)).mT());
     step.give(0, of_gates);
     step.give(2, slopes[{0, 0}]);
     step.give(3, slopes[{1, 0}]);

@@ -63,15 +63,15 @@ struct Affine {
   bool is_weight_column_major;
 
   static Tensor run(const Tensor& x, const Tensor& weight, const Tensor& bias) {
-  Tensor result = allocate({x.size(0), weight.size(0)}, x.dtype());
-  const Tensor addend = bias.defined() ? row_major(bias) : Tensor();
-  kernels::multiply(x.dtype(), {.m = x.size(0),
-                                .n = weight.size(0),
-                                .k = x.size(1),
-                                .a = matrix_of(x),
-                                .b = matrix_of(weight).turned(),
-                                .c = matrix_of(result),
-                                .bias = bias.defined() ? data(addend) : nullptr});
+    Tensor result = allocate({x.size(0), weight.size(0)}, x.dtype());
+    const Tensor addend = bias.defined() ? row_major(bias) : Tensor();
+    kernels::multiply(x.dtype(), {.m = x.size(0),
+                                  .n = weight.size(0),
+                                  .k = x.size(1),
+                                  .a = matrix_of(x),
+                                  .b = matrix_of(weight).turned(),
+                                  .c = matrix_of(result),
+                                  .bias = bias.defined() ? data(addend) : nullptr});
     return result;
   }
   void transpose(ReverseStep& step) const {

@@ -46,7 +46,12 @@ struct LayerNorm {
   double eps;
 
   Normalization rows_of(const Tensor& x, const Tensor& scale, const Tensor& out) const {
-    return {.rows = x.shape().without(-1).numel(), .columns = x.size(-1), .x = data(x), .out = data(out), .scale = data(scale), .eps = eps};
+    return {.rows = x.shape().without(-1).numel(),
+            .columns = x.size(-1),
+            .x = data(x),
+            .out = data(out),
+            .scale = data(scale),
+            .eps = eps};
   }
   Tensor run(const Tensor& x, const Tensor& scale, const Tensor& shift) const {
     Tensor result = allocate_as(x, x.dtype());
@@ -69,7 +74,8 @@ struct LayerNorm {
   }
   Tensor composed(const Tensor& x, const Tensor& scale, const Tensor& shift) const {
     const Tensor rough = x - mean(x, -1, true);
-    return (rough - mean(rough, -1, true)) * rsqrt(var(x, -1, {.correction = 0, .keepdim = true}) + eps) * scale + shift;
+    return (rough - mean(rough, -1, true)) * rsqrt(var(x, -1, {.correction = 0, .keepdim = true}) + eps) * scale +
+           shift;
   }
 };
 
@@ -152,7 +158,8 @@ struct BatchNorm {
   static Tensor over_channels(const Tensor& values, const Tensor& x) {
     return values.reshape(Shape::filled(x.dim(), 1).with(1, x.size(1)));
   }
-  static Tensor run(const Tensor& x, const Tensor& scale, const Tensor& shift, const Tensor& mean, const Tensor& inverse) {
+  static Tensor run(const Tensor& x, const Tensor& scale, const Tensor& shift, const Tensor& mean,
+                    const Tensor& inverse) {
     return Columns(x, mean).affine(scale * inverse, shift);
   }
   void backward(ReverseStep& step) const {
@@ -169,8 +176,10 @@ struct BatchNorm {
     const Tensor means = (population.is_divided ? gradient_over_ranks(sums) : sums) / -population.count;
     step.give(0, columns.affine(means[0] * inverse * inverse * direct, means[1] * direct, upstream, direct));
   }
-  Tensor composed(const Tensor& x, const Tensor& scale, const Tensor& shift, const Tensor& mean, const Tensor& inverse) const {
-    const Tensor unit = options.training ? population.standardized(x, options.eps) : (x - over_channels(mean, x)) * over_channels(inverse, x);
+  Tensor composed(const Tensor& x, const Tensor& scale, const Tensor& shift, const Tensor& mean,
+                  const Tensor& inverse) const {
+    const Tensor unit = options.training ? population.standardized(x, options.eps)
+                                         : (x - over_channels(mean, x)) * over_channels(inverse, x);
     return unit * over_channels(scale, x) + over_channels(shift, x);
   }
 };

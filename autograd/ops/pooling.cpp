@@ -51,7 +51,8 @@ struct MaxUnpool {
     const Tensor tap = step.input(1).to(kFloat64);
     const Tensor tap_row = floor(tap / w.kernel[1]);
     const Tensor row = arange(w.result[0]).unsqueeze(1) * w.stride[0] - w.padding[0] + tap_row * w.dilation[0];
-    const Tensor column = arange(w.result[1]) * w.stride[1] - w.padding[1] + (tap - tap_row * w.kernel[1]) * w.dilation[1];
+    const Tensor column =
+        arange(w.result[1]) * w.stride[1] - w.padding[1] + (tap - tap_row * w.kernel[1]) * w.dilation[1];
     const Tensor places = (row * w.image[1] + column).to(kInt64).flatten(2);
     step.give(0, gather(step.grad().flatten(2), 2, places).reshape(tap.shape()));
   }
@@ -79,9 +80,8 @@ Tensor pool_with(Tensor (*op)(const Tensor&, const kernels::Window&), const char
     return spatial == 2 ? size : Size2(down_in_1d, size.across);
   };
   return as_image_batch(x, spatial, [&](const Tensor& images) {
-    const kernels::Window w =
-        window_over(images.shape(), fitted(kernel, 1), fitted(options.stride.value_or(kernel), 1),
-                            fitted(options.padding, 0), fitted(options.dilation, 1));
+    const kernels::Window w = window_over(images.shape(), fitted(kernel, 1), fitted(options.stride.value_or(kernel), 1),
+                                          fitted(options.padding, 0), fitted(options.dilation, 1));
     for (const int axis : {0, 1}) {
       require(2 * w.padding[axis] <= w.kernel[axis] && (w.padding[axis] == 0 || w.dilation[axis] <= w.image[axis]),
               "with a padding of {}, a window could miss the input {}", w.padding[axis], x.shape());

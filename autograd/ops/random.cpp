@@ -45,13 +45,13 @@ Tensor sharded_like(const Tensor& x, Tensor result) {
 template <class T>
 Tensor drawn(const char* name, const Shape& shape, Generator& generator, const auto& from_bits) {
   return draw(name, [shape, from_bits, &generator] {
-  Tensor result = allocate(shape, dtype_of<T>);
-  T* const values = data<T>(result);
-  const Generator stream = generator.take(result.numel());
-  parallel_for(result.numel(), 4 * result.numel(), [&](int64_t begin, int64_t end) {
-    for (int64_t i = begin; i < end; ++i) values[i] = from_bits(stream.peek(i));
-  });
-  return result;
+    Tensor result = allocate(shape, dtype_of<T>);
+    T* const values = data<T>(result);
+    const Generator stream = generator.take(result.numel());
+    parallel_for(result.numel(), 4 * result.numel(), [&](int64_t begin, int64_t end) {
+      for (int64_t i = begin; i < end; ++i) values[i] = from_bits(stream.peek(i));
+    });
+    return result;
   });
 }
 
@@ -101,37 +101,37 @@ Tensor rand_like(const Input& x, Generator& generator) {
 Tensor uniform(double low, double high, const Shape& shape, DType type, Generator& generator) {
   require(low <= high, "uniform: {} is above {}", low, high);
   return draw("uniform", [=, &generator] {
-  Tensor result = rand(shape, type, generator);
-  // The width can overflow, and rounding can reach either bound.
-  const auto [least, greatest] = type == kFloat32 ? bounds_in<float>(low, high) : bounds_in<double>(low, high);
-  if (least > greatest) return result.fill_(low);
-  const double parts = high - low > std::numeric_limits<float>::max() ? 2 : 1;
-  (result *= high / parts - low / parts) += low / parts;
-  if (parts != 1) result *= parts;
-  map_into(result, {kernels::of(type).clamp}, result, full({}, least, type), full({}, greatest, type));
-  return result;
+    Tensor result = rand(shape, type, generator);
+    // The width can overflow, and rounding can reach either bound.
+    const auto [least, greatest] = type == kFloat32 ? bounds_in<float>(low, high) : bounds_in<double>(low, high);
+    if (least > greatest) return result.fill_(low);
+    const double parts = high - low > std::numeric_limits<float>::max() ? 2 : 1;
+    (result *= high / parts - low / parts) += low / parts;
+    if (parts != 1) result *= parts;
+    map_into(result, {kernels::of(type).clamp}, result, full({}, least, type), full({}, greatest, type));
+    return result;
   });
 }
 
 Tensor randn(const Shape& shape, DType type, Generator& generator) {
   return draw("randn", [shape, type, &generator] {
-  // Box and Muller's transform: a radius and an angle give two independent values.
-  const int64_t count = shape.numel();
-  const int64_t pairs = ceil_div(count, 2);
-  Tensor result = allocate(shape, type);
-  Generator radii = generator.take(pairs);
-  Generator angles = generator.take(pairs);
-  int64_t first = 0;
-  do {  // a cacheful at a time
-    const int64_t size = std::min<int64_t>(pairs - first, 1 << 16);
-    const int64_t sines = std::min(size, count - pairs - first);
-    const Tensor radius = sqrt(-2 * log(1 - rand({size}, type, radii)));
-    const Tensor angle = 2 * std::numbers::pi * rand({size}, type, angles);
-    copy_into(alias(result, {size}, {1}, first), radius * cos(angle));
-    copy_into(alias(result, {sines}, {1}, pairs + first), slice(radius * sin(angle), 0, 0, sines));
-    first += size;
-  } while (first < pairs);
-  return result;
+    // Box and Muller's transform: a radius and an angle give two independent values.
+    const int64_t count = shape.numel();
+    const int64_t pairs = ceil_div(count, 2);
+    Tensor result = allocate(shape, type);
+    Generator radii = generator.take(pairs);
+    Generator angles = generator.take(pairs);
+    int64_t first = 0;
+    do {  // a cacheful at a time
+      const int64_t size = std::min<int64_t>(pairs - first, 1 << 16);
+      const int64_t sines = std::min(size, count - pairs - first);
+      const Tensor radius = sqrt(-2 * log(1 - rand({size}, type, radii)));
+      const Tensor angle = 2 * std::numbers::pi * rand({size}, type, angles);
+      copy_into(alias(result, {size}, {1}, first), radius * cos(angle));
+      copy_into(alias(result, {sines}, {1}, pairs + first), slice(radius * sin(angle), 0, 0, sines));
+      first += size;
+    } while (first < pairs);
+    return result;
   });
 }
 
@@ -149,15 +149,16 @@ Tensor normal(double mean, double deviation, const Shape& shape, DType type, Gen
 Tensor randint(int64_t low, int64_t high, const Shape& shape, Generator& generator) {
   int64_t range = 0;
   require(low < high && !__builtin_sub_overflow(high, low, &range), "randint: cannot draw from [{}, {})", low, high);
-  return drawn<int64_t>("randint", shape, generator, [=](std::uint64_t bits) { return low + Generator::scaled(bits, range); });
+  return drawn<int64_t>("randint", shape, generator,
+                        [=](std::uint64_t bits) { return low + Generator::scaled(bits, range); });
 }
 
 Tensor randperm(int64_t count, Generator& generator) {
   return draw("randperm", [count, &generator] {
-  Tensor result = arange(count);
-  auto* const values = data<int64_t>(result);
-  for (int64_t i = count - 1; i > 0; --i) std::swap(values[i], values[generator.below(i + 1)]);
-  return result;
+    Tensor result = arange(count);
+    auto* const values = data<int64_t>(result);
+    for (int64_t i = count - 1; i > 0; --i) std::swap(values[i], values[generator.below(i + 1)]);
+    return result;
   });
 }
 
@@ -195,7 +196,8 @@ Tensor multinomial(const Input& weights, int64_t count, bool replacement, Genera
   const Tensor exact = weights.detach().to(kFloat64);
   dispatch(Check{"a weight is negative, infinite or NaN"}, exact >= 0 && isfinite(exact));
   const int64_t needed = replacement ? 1 : std::max<int64_t>(count, 1);
-  dispatch(Check{fmt::format("a row of {} has fewer than {} weights above 0", weights.shape(), needed)}, sum(exact > 0, -1) >= needed);
+  dispatch(Check{fmt::format("a row of {} has fewer than {} weights above 0", weights.shape(), needed)},
+           sum(exact > 0, -1) >= needed);
   if (!replacement) {
     // Each index runs a race at the rate of its weight; the first to finish are a sample.
     return topk(log(exact) - log(-log(rand_like(exact, generator) + 0x1p-55)), count).indices;

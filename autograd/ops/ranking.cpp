@@ -22,13 +22,12 @@ Tensor rank_rows(const Tensor& x, int64_t axis, int64_t k, int64_t cycles_per_el
   const Tensor rows = in_order(alias(x, shape.with(axis, length), x.strides()), order);
   Tensor indices = allocate(shape, strides_in_order(shape, order), kInt64);
   with_type(x.dtype(), [&]<class T>() {
-    parallel_for(
-        k == 0 ? 0 : indices.numel() / k, cycles_per_element * rows.numel(), [&](int64_t begin, int64_t end) {
-          for (int64_t row = begin; row < end; ++row) {
-            rank(std::span<const T>(data<T>(rows) + row * length, static_cast<size_t>(length)),
-                 data<int64_t>(indices) + row * k);
-          }
-        });
+    parallel_for(k == 0 ? 0 : indices.numel() / k, cycles_per_element * rows.numel(), [&](int64_t begin, int64_t end) {
+      for (int64_t row = begin; row < end; ++row) {
+        rank(std::span<const T>(data<T>(rows) + row * length, static_cast<size_t>(length)),
+             data<int64_t>(indices) + row * k);
+      }
+    });
   });
   const Shape whole = x.shape().with(axis, k);
   return shape == whole ? row_major(indices) : row_major_copy(indices.expand(whole));
@@ -42,29 +41,28 @@ struct ArgExtreme {
   bool is_flat, keepdim;
 
   Tensor run(const Tensor& x) const {
-  const Tensor distinct = compact(x);
-  const Tensor values = is_flat ? distinct.flatten() : x;
-  require(values.shape()[axis] > 0, "there are no elements along axis {} of {}", axis, x.shape());
-  const auto reduce = kernels::of(x.dtype()).reduce_each_row[reduction];
-  const Tensor indices = rank_rows(values, axis, 1, 2, [&]<class T>(std::span<const T> row, int64_t* index) {
-    T best{};
-    if (row.size() <= 4096) {
-      reduce(1, std::ssize(row), row.data(), 0, &best);
-    } else {  // threads can share one long row
-      kernels::reduce(reduction, dtype_of<T>, 1, std::ssize(row), 1, std::as_bytes(row).data(),
-                      reinterpret_cast<std::byte*>(&best));
+    const Tensor distinct = compact(x);
+    const Tensor values = is_flat ? distinct.flatten() : x;
+    require(values.shape()[axis] > 0, "there are no elements along axis {} of {}", axis, x.shape());
+    const auto reduce = kernels::of(x.dtype()).reduce_each_row[reduction];
+    const Tensor indices = rank_rows(values, axis, 1, 2, [&]<class T>(std::span<const T> row, int64_t* index) {
+      T best{};
+      if (row.size() <= 4096) {
+        reduce(1, std::ssize(row), row.data(), 0, &best);
+      } else {  // threads can share one long row
+        kernels::reduce(reduction, dtype_of<T>, 1, std::ssize(row), 1, std::as_bytes(row).data(),
+                        reinterpret_cast<std::byte*>(&best));
+      }
+      *index = (is_nan(best) ? std::ranges::find_if(row, is_nan<T>) : std::ranges::find(row, best)) - row.begin();
+    });
+    if (is_flat) {
+      int64_t& index = *data<int64_t>(indices);
+      index = offset_of(index, distinct.shape(), contiguous_strides(x.shape()));
     }
-    *index = (is_nan(best) ? std::ranges::find_if(row, is_nan<T>) : std::ranges::find(row, best)) - row.begin();
-  });
-  if (is_flat) {
-    int64_t& index = *data<int64_t>(indices);
-    index = offset_of(index, distinct.shape(), contiguous_strides(x.shape()));
+    const Shape kept = is_flat ? Shape::filled(x.dim(), 1) : indices.shape();
+    const Shape shape = keepdim ? kept : indices.shape().without(axis);
+    return alias(indices, shape, contiguous_strides(shape));
   }
-  const Shape kept = is_flat ? Shape::filled(x.dim(), 1) : indices.shape();
-  const Shape shape = keepdim ? kept : indices.shape().without(axis);
-  return alias(indices, shape, contiguous_strides(shape));
-}
-
 };
 
 Tensor arg_extreme(const char* name, kernels::Reduction reduction, const Input& x, std::optional<Axis> named,
@@ -82,29 +80,29 @@ struct TopK {
   bool largest;
 
   Tensor run(const Tensor& x) const {
-  return rank_rows(x, axis, k, 20, [&]<class T>(std::span<const T> row, int64_t* best) {
-    using Item = std::pair<T, int64_t>;
-    const auto above = [](T a, T b) { return a > b || (is_nan(a) && !is_nan(b)); };
-    const auto before = [&](const Item& a, const Item& b) -> bool {
-      if (above(a.first, b.first)) return largest;
-      return above(b.first, a.first) ? !largest : a.second < b.second;
-    };
-    // Candidates gather until there are twice too many; then the worse half goes, and sets the bar.
-    pool::Vector<Item> items;
-    const int64_t capacity = std::min(std::ssize(row), 2 * k + 16);
-    items.reserve(static_cast<size_t>(capacity));
-    bool has_bar = false;
-    for (int64_t i = 0; i < std::ssize(row); ++i) {
-      if (has_bar && !(largest ? above(row[i], items[k - 1].first) : above(items[k - 1].first, row[i]))) continue;
-      items.emplace_back(row[i], i);
-      if (std::ssize(items) < capacity || capacity == k) continue;
-      std::ranges::nth_element(items, items.begin() + (k - 1), before);
-      items.resize(static_cast<size_t>(k));
-      has_bar = true;
-    }
-    std::ranges::sort(items, before);
-    for (int64_t i = 0; i < k; ++i) best[i] = items[i].second;
-  });
+    return rank_rows(x, axis, k, 20, [&]<class T>(std::span<const T> row, int64_t* best) {
+      using Item = std::pair<T, int64_t>;
+      const auto above = [](T a, T b) { return a > b || (is_nan(a) && !is_nan(b)); };
+      const auto before = [&](const Item& a, const Item& b) -> bool {
+        if (above(a.first, b.first)) return largest;
+        return above(b.first, a.first) ? !largest : a.second < b.second;
+      };
+      // Candidates gather until there are twice too many; then the worse half goes, and sets the bar.
+      pool::Vector<Item> items;
+      const int64_t capacity = std::min(std::ssize(row), 2 * k + 16);
+      items.reserve(static_cast<size_t>(capacity));
+      bool has_bar = false;
+      for (int64_t i = 0; i < std::ssize(row); ++i) {
+        if (has_bar && !(largest ? above(row[i], items[k - 1].first) : above(items[k - 1].first, row[i]))) continue;
+        items.emplace_back(row[i], i);
+        if (std::ssize(items) < capacity || capacity == k) continue;
+        std::ranges::nth_element(items, items.begin() + (k - 1), before);
+        items.resize(static_cast<size_t>(k));
+        has_bar = true;
+      }
+      std::ranges::sort(items, before);
+      for (int64_t i = 0; i < k; ++i) best[i] = items[i].second;
+    });
   }
 };
 

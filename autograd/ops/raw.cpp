@@ -36,7 +36,9 @@ void add_into(const Tensor& total, const Tensor& term) {
 }
 
 Tensor safe_from(const Tensor& target, const Tensor& values) {
-  const auto end_of = [](const Tensor& x) { return data(x) + extent(x.shape(), x.strides()) * element_size(x.dtype()); };
+  const auto end_of = [](const Tensor& x) {
+    return data(x) + extent(x.shape(), x.strides()) * element_size(x.dtype());
+  };
   const bool overlap = std::less<>()(data(target), end_of(values)) && std::less<>()(data(values), end_of(target));
   return overlap ? copy_of(values) : values;
 }
@@ -46,7 +48,9 @@ void write_into(const Tensor& target, const Tensor& values) {
   copy_into(target, safe_from(target, values));
 }
 
-Tensor lazy_zeros(const Shape& shape, DType type) { return alias(zeros({}, type), shape, Shape::filled(shape.size(), 0)); }
+Tensor lazy_zeros(const Shape& shape, DType type) {
+  return alias(zeros({}, type), shape, Shape::filled(shape.size(), 0));
+}
 
 Tensor copy_of(const Tensor& x) { return map(x.dtype(), {}, x); }
 

@@ -16,7 +16,8 @@ Tensor allocate_result(DType type, Inputs inputs);
 /// Computes `out` element by element from inputs that broadcast to its shape.
 template <class... Each>
 void map_into(const Tensor& out, const kernels::Map& function, const Each&... inputs) {
-  if (function.kernel == nullptr || !out.is_contiguous() || !((inputs.is_contiguous() && inputs.shape() == out.shape()) && ...)) {
+  if (function.kernel == nullptr || !out.is_contiguous() ||
+      !((inputs.is_contiguous() && inputs.shape() == out.shape()) && ...)) {
     return map_strided(out, function, std::array<const Tensor*, sizeof...(Each)>{&inputs...});
   }
   const kernels::Run runs[] = {{data(out), element_size(out.dtype())}, {data(inputs), element_size(inputs.dtype())}...};

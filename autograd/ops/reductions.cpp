@@ -42,7 +42,8 @@ struct Mean {
 
   static Tensor means(const Reducer& reduce) {
     const int64_t count = reduce.distinct_count;
-    if (!is_floating(reduce.values.dtype())) return (reduce(Reduction::Sum, converted_to(kFloat64)) / count).to(kFloat32);
+    if (!is_floating(reduce.values.dtype()))
+      return (reduce(Reduction::Sum, converted_to(kFloat64)) / count).to(kFloat32);
     const Tensor totals = reduce(Reduction::Sum);
     if (count == 0 || all_finite(totals)) return totals / count;
     // A total can overflow although its mean fits.
@@ -129,37 +130,37 @@ struct Cumsum {
   bool backwards;
 
   Tensor run(const Tensor& x) const {
-  Tensor result = allocate(x.shape(), std::max(x.dtype(), kInt64));
-  const bool is_ready = x.is_contiguous() && x.dtype() == result.dtype();
-  if (!is_ready) copy_into(result, x);
-  const Tensor& source = is_ready ? x : result;
-  const AroundAxis around(x.shape(), axis);
-  constexpr int64_t kLanes = 64;
-  const int64_t bands = ceil_div(around.inner, kLanes);
-  with_type(result.dtype(), [&]<class T>() {
-    using Total = std::conditional_t<std::floating_point<T>, double, std::uint64_t>;
-    parallel_for(around.outer * bands, 2 * x.numel(), [&](int64_t begin, int64_t end) {
-      for (int64_t task = begin; task < end; ++task) {
-        const int64_t lanes = std::min(kLanes, around.inner - task % bands * kLanes);
-        const int64_t step = backwards ? -around.inner : around.inner;
-        int64_t at =
-            (task / bands * around.length + (backwards ? around.length - 1 : 0)) * around.inner + task % bands * kLanes;
-        const T* const from = data<T>(source);
-        T* const to = data<T>(result);
-        if (lanes == 1) {  // a total in a register, for the common last axis
-          Total total = 0;
-          for (int64_t i = 0; i < around.length; ++i, at += step)
-            to[at] = static_cast<T>(total += static_cast<Total>(from[at]));
-          continue;
+    Tensor result = allocate(x.shape(), std::max(x.dtype(), kInt64));
+    const bool is_ready = x.is_contiguous() && x.dtype() == result.dtype();
+    if (!is_ready) copy_into(result, x);
+    const Tensor& source = is_ready ? x : result;
+    const AroundAxis around(x.shape(), axis);
+    constexpr int64_t kLanes = 64;
+    const int64_t bands = ceil_div(around.inner, kLanes);
+    with_type(result.dtype(), [&]<class T>() {
+      using Total = std::conditional_t<std::floating_point<T>, double, std::uint64_t>;
+      parallel_for(around.outer * bands, 2 * x.numel(), [&](int64_t begin, int64_t end) {
+        for (int64_t task = begin; task < end; ++task) {
+          const int64_t lanes = std::min(kLanes, around.inner - task % bands * kLanes);
+          const int64_t step = backwards ? -around.inner : around.inner;
+          int64_t at = (task / bands * around.length + (backwards ? around.length - 1 : 0)) * around.inner +
+                       task % bands * kLanes;
+          const T* const from = data<T>(source);
+          T* const to = data<T>(result);
+          if (lanes == 1) {  // a total in a register, for the common last axis
+            Total total = 0;
+            for (int64_t i = 0; i < around.length; ++i, at += step)
+              to[at] = static_cast<T>(total += static_cast<Total>(from[at]));
+            continue;
+          }
+          Total totals[kLanes] = {};
+          for (int64_t i = 0; i < around.length; ++i, at += step) {
+            for (int64_t j = 0; j < lanes; ++j)
+              to[at + j] = static_cast<T>(totals[j] += static_cast<Total>(from[at + j]));
+          }
         }
-        Total totals[kLanes] = {};
-        for (int64_t i = 0; i < around.length; ++i, at += step) {
-          for (int64_t j = 0; j < lanes; ++j)
-            to[at + j] = static_cast<T>(totals[j] += static_cast<Total>(from[at + j]));
-        }
-      }
+      });
     });
-  });
     return result;
   }
   void transpose(ReverseStep& step) const { step.give(0, dispatch(Cumsum{axis, !backwards}, step.grad())); }
@@ -171,7 +172,8 @@ Tensor ReducedAxes::sum(const Tensor& x) const { return dispatch(Sum{*this}, x);
 
 Tensor sum(const Input& x, const Axes& axes, Flag keepdim) {
   const OpScope scope("sum", x.where);
-  const bool is_of_a_shard = is_sharded(x) && scope.is_outermost() && x.dim() > 0 && (axes.empty() || axes.size() == x.dim());
+  const bool is_of_a_shard =
+      is_sharded(x) && scope.is_outermost() && x.dim() > 0 && (axes.empty() || axes.size() == x.dim());
   return dispatch(Sum{ReducedAxes::of(x.shape(), axes, keepdim), is_of_a_shard}, x);
 }
 

@@ -11,9 +11,8 @@ void for_rows(const Tensor& x, int64_t axis, const auto& body) {
   if (x.numel() == 0) return;
   const int64_t length = x.shape()[axis];
   const int64_t rows = x.numel() / length;
-  parallel_for(rows, rows * (30 + 2 * length), [&](int64_t begin, int64_t end) {
-    body(end - begin, begin * length * element_size(x.dtype()));
-  });
+  parallel_for(rows, rows * (30 + 2 * length),
+               [&](int64_t begin, int64_t end) { body(end - begin, begin * length * element_size(x.dtype())); });
 }
 
 struct Softmax {
@@ -36,7 +35,8 @@ struct Softmax {
     const Tensor rows = in_order(g, order_with_last(y.dim(), axis));
     Tensor out = allocate_as(y, y.dtype());
     for_rows(y, axis, [&](int64_t count, int64_t at) {
-      kernels::of(y.dtype()).softmax_gradient(count, y.shape()[axis], data(rows) + at, data(y) + at, data(out) + at, log);
+      kernels::of(y.dtype()).softmax_gradient(count, y.shape()[axis], data(rows) + at, data(y) + at, data(out) + at,
+                                              log);
     });
     step.give(0, std::move(out));
   }

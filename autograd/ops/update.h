@@ -26,7 +26,7 @@ struct UpdateOptions {
 
 /// One step of SGD, RMSprop or Adam in a single pass, unrecorded. Without a first moment m is g, and without a second
 /// s is 1. The moments are gapless like the weights, and lie in memory as they do, as those from `zeros_like` do.
-void fused_update_(const Input& weights, const Tensor& gradient, const Tensor& first_moment, const Tensor& second_moment,
-                   const UpdateOptions& options);
+void fused_update_(const Input& weights, const Tensor& gradient, const Tensor& first_moment,
+                   const Tensor& second_moment, const UpdateOptions& options);
 
 }  // namespace backtape

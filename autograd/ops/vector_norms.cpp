@@ -113,14 +113,18 @@ struct Variance {
     // The residuals have no history, so what depends on x is computed again.
     if (!is_final()) offsets = offsets - axes.with_keepdim().sum(offsets) / axes.count(x.shape());
     if (!is_root) return offsets * (2 * g / divisor);
-    return along(offsets, is_final() ? call.value(2) : dispatch(Variance{kind, axes.with_keepdim(), divisor, true}, x), g / divisor);
+    return along(offsets, is_final() ? call.value(2) : dispatch(Variance{kind, axes.with_keepdim(), divisor, true}, x),
+                 g / divisor);
   }
 };
 
 Tensor variance(const char* name, const Input& x, const Axes& named, VarianceOptions options, bool is_root) {
   const OpScope scope(name, x.where);
   const auto axes = ReducedAxes::of(x.shape(), named, options.keepdim);
-  return dispatch(Variance{{name, kFirst | kResiduals}, axes, std::max<int64_t>(axes.count(x.shape()) - options.correction, 0), is_root}, x);
+  return dispatch(
+      Variance{
+          {name, kFirst | kResiduals}, axes, std::max<int64_t>(axes.count(x.shape()) - options.correction, 0), is_root},
+      x);
 }
 
 /// The residual is a copy of the result.
@@ -149,15 +153,20 @@ struct Norm {
 
 }  // namespace
 
-Tensor var(const Input& x, const Axes& axes, VarianceOptions options) { return variance("var", x, axes, options, false); }
-Tensor std(const Input& x, const Axes& axes, VarianceOptions options) { return variance("std", x, axes, options, true); }
+Tensor var(const Input& x, const Axes& axes, VarianceOptions options) {
+  return variance("var", x, axes, options, false);
+}
+Tensor std(const Input& x, const Axes& axes, VarianceOptions options) {
+  return variance("std", x, axes, options, true);
+}
 
 Tensor norm(const Input& x, double p, const Axes& axes, Flag keepdim) {
   const OpScope scope("norm", x.where);
   require_floating(x);
   require(p > 0, "p must be above 0, and is {}", p);
   const Norm op{ReducedAxes::of(x.shape(), axes, keepdim), p, is_differentiated(x)};
-  require(op.axes.count(x.shape()) > 0 || !std::isinf(p), "there are no elements along the axes {} of {}", axes, x.shape());
+  require(op.axes.count(x.shape()) > 0 || !std::isinf(p), "there are no elements along the axes {} of {}", axes,
+          x.shape());
   return dispatch(op, x);
 }
 

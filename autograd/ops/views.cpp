@@ -169,8 +169,7 @@ Tensor permute(const Input& x, const Shape& axes) {
   Shape order;
   for (const int64_t axis : axes) order.push_back(wrap_axis(axis, x.shape()));
   const Shape all = order_with_last(x.dim(), x.dim() - 1);
-  require(std::ranges::is_permutation(order, all),
-          "{} does not name each axis of {} once", axes, x.shape());
+  require(std::ranges::is_permutation(order, all), "{} does not name each axis of {} once", axes, x.shape());
   return dispatch(Permute{order}, x);
 }
 

@@ -1,7 +1,7 @@
 #include <backtape/autograd/backward.h>
+#include <backtape/autograd/entry.h>
 #include <backtape/autograd/ops.h>
 #include <backtape/autograd/transforms/functional.h>
-#include <backtape/autograd/entry.h>
 #include <backtape/autograd/wrapper.h>
 
 #include <algorithm>

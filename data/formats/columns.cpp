@@ -1,6 +1,6 @@
 #include <backtape/autograd/ops.h>
-#include <backtape/data/formats/columns.h>
 #include <backtape/data/files.h>
+#include <backtape/data/formats/columns.h>
 #include <backtape/data/formats/table_layout.h>
 
 #include <algorithm>

@@ -1,6 +1,6 @@
 #include <backtape/autograd/ops.h>
-#include <backtape/data/formats/dataset_files.h>
 #include <backtape/data/files.h>
+#include <backtape/data/formats/dataset_files.h>
 #include <backtape/data/formats/folders.h>
 #include <backtape/data/formats/idx.h>
 #include <backtape/data/formats/npy.h>

@@ -19,8 +19,9 @@ int64_t gunzip_into(std::string_view packed, const Tensor& out) {
   while (packed.find_first_not_of('\0') != std::string_view::npos) {
     size_t read = 0;
     size_t written = 0;
-    const auto result = libdeflate_gzip_decompress_ex(decompressor.get(), packed.data(), packed.size(),
-                                                      out.mutable_data_ptr() + total, out.numel() - total, &read, &written);
+    const auto result =
+        libdeflate_gzip_decompress_ex(decompressor.get(), packed.data(), packed.size(), out.mutable_data_ptr() + total,
+                                      out.numel() - total, &read, &written);
     if (result == LIBDEFLATE_INSUFFICIENT_SPACE) return -1;
     require(result == LIBDEFLATE_SUCCESS, "its gzip data is cut short or damaged");
     packed.remove_prefix(read);

@@ -1,7 +1,7 @@
 #include <backtape/autograd/ops/factories.h>
-#include <backtape/data/formats/csv.h>
 #include <backtape/data/encoding.h>
 #include <backtape/data/files.h>
+#include <backtape/data/formats/csv.h>
 #include <backtape/data/formats/npy.h>
 #include <backtape/data/formats/numpy.h>
 

@@ -1,5 +1,5 @@
-#include <backtape/autograd/parallel.h>
 #include <backtape/autograd/ops.h>
+#include <backtape/autograd/parallel.h>
 #include <backtape/data/formats/folders.h>
 #include <backtape/data/formats/picture_folders.h>
 #include <backtape/data/formats/pictures.h>

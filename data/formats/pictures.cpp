@@ -1,6 +1,6 @@
 #include <backtape/autograd/ops.h>
-#include <backtape/data/formats/decoders.h>
 #include <backtape/data/files.h>
+#include <backtape/data/formats/decoders.h>
 #include <backtape/data/formats/pictures.h>
 
 #include <libexif/exif-data.h>
@@ -83,9 +83,8 @@ std::string png_bytes(const Tensor& picture) {
   image.format = picture.dim() == 2 ? PNG_FORMAT_GRAY : picture.size(2) == 3 ? PNG_FORMAT_RGB : PNG_FORMAT_RGBA;
   png_alloc_size_t size = PNG_IMAGE_PNG_SIZE_MAX(image);
   std::string bytes(size, 0);
-  require(
-      png_image_write_to_memory(&image, bytes.data(), &size, 0, picture.contiguous().data_ptr(), 0, nullptr) != 0,
-      "cannot make a PNG of {}: {}", picture.shape(), image.message);
+  require(png_image_write_to_memory(&image, bytes.data(), &size, 0, picture.contiguous().data_ptr(), 0, nullptr) != 0,
+          "cannot make a PNG of {}: {}", picture.shape(), image.message);
   bytes.resize(size);
   return bytes;
 }

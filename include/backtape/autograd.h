@@ -3,11 +3,11 @@
 // Tensors, their ops and their gradients: all of the target backtape::autograd.
 
 #include <backtape/autograd/backward.h>
-#include <backtape/autograd/parallel.h>
 #include <backtape/autograd/memory.h>
 #include <backtape/autograd/ops.h>
-#include <backtape/autograd/transforms/checkpoint.h>
+#include <backtape/autograd/parallel.h>
 #include <backtape/autograd/shard.h>
 #include <backtape/autograd/tools/gradcheck.h>
 #include <backtape/autograd/tools/observers.h>
 #include <backtape/autograd/tools/tape_views.h>
+#include <backtape/autograd/transforms/checkpoint.h>

@@ -90,7 +90,8 @@ void ParamGroups::rescale(size_t group, double from, double to) {
 
 Optimizer::Optimizer(std::string name, const std::vector<Tensor>& params, ParamGroup settings, Update update)
     : name_(std::move(name)), update_(update), defaults_(std::move(settings)) {
-  require(update != nullptr && defaults_.params.empty(), "optimizer: it needs an update function, and no params among its settings");
+  require(update != nullptr && defaults_.params.empty(),
+          "optimizer: it needs an update function, and no params among its settings");
   add_group(params, defaults_);
 }
 
@@ -173,7 +174,10 @@ data::NamedTensors Optimizer::state_dict() const {
     for (const auto& [name, value] : group.extra) extra.push_back(value);
     ++i;
   }
-  data::NamedTensors saved = {{"rule", saved_name(name_)}, {"shapes", saved_shapes(parameters_)}, {"settings", tensor(settings)}, {"more_settings", tensor(more)}};
+  data::NamedTensors saved = {{"rule", saved_name(name_)},
+                              {"shapes", saved_shapes(parameters_)},
+                              {"settings", tensor(settings)},
+                              {"more_settings", tensor(more)}};
   if (!extra.empty()) saved["extra_settings"] = tensor(extra);
   std::vector<int64_t> steps;
   for (const ParamState& state : states_) {
@@ -216,9 +220,12 @@ void Optimizer::load_state_dict(const data::NamedTensors& saved) {
     ParamState& state = states_[i];
     state.steps = steps;
     state.tensors_.clear();
-    for_each_saved(saved, i++, [&](const std::string& name, const Tensor& kept) { state.tensors_[name] = kept.clone(); });
+    for_each_saved(saved, i++,
+                   [&](const std::string& name, const Tensor& kept) { state.tensors_[name] = kept.clone(); });
   }
-  const auto list = [&](const char* name) { return saved.contains(name) ? saved.at(name).to_vector<double>() : std::vector<double>(); };
+  const auto list = [&](const char* name) {
+    return saved.contains(name) ? saved.at(name).to_vector<double>() : std::vector<double>();
+  };
   const std::vector<double> settings = list("settings");
   const std::vector<double> more = list("more_settings");
   const std::vector<double> extra = list("extra_settings");

@@ -13,8 +13,14 @@ void update_with_momentum(const Tensor& weights, const Tensor& grad, ParamState&
   const Tensor none;
   const double share = state.contains("first_moment") ? 1 - group.dampening : 1;
   fused_update_(weights, grad, group.momentum != 0 ? state["first_moment"] : none, second_moment,
-                {.lr = group.lr, .weight_decay = group.weight_decay, .beta1 = group.momentum, .beta2 = group.beta2,
-                 .eps = group.eps, .gradient_share = share, .nesterov = group.nesterov, .divides_first = true});
+                {.lr = group.lr,
+                 .weight_decay = group.weight_decay,
+                 .beta1 = group.momentum,
+                 .beta2 = group.beta2,
+                 .eps = group.eps,
+                 .gradient_share = share,
+                 .nesterov = group.nesterov,
+                 .divides_first = true});
 }
 
 void update_sgd(Tensor& weights, const Tensor& grad, ParamState& state, const ParamGroup& group) {
@@ -41,26 +47,41 @@ void update_adam(Tensor& weights, const Tensor& grad, ParamState& state, const P
 }
 
 ParamGroup settings_of(const SGDOptions& options) {
-  return {.lr = options.lr, .weight_decay = options.weight_decay, .momentum = options.momentum, .dampening = options.dampening, .nesterov = options.nesterov};
+  return {.lr = options.lr,
+          .weight_decay = options.weight_decay,
+          .momentum = options.momentum,
+          .dampening = options.dampening,
+          .nesterov = options.nesterov};
 }
 
 ParamGroup settings_of(const RMSPropOptions& options) {
-  return {.lr = options.lr, .weight_decay = options.weight_decay, .momentum = options.momentum, .beta2 = options.alpha, .eps = options.eps};
+  return {.lr = options.lr,
+          .weight_decay = options.weight_decay,
+          .momentum = options.momentum,
+          .beta2 = options.alpha,
+          .eps = options.eps};
 }
 
 ParamGroup settings_of(const AdamOptions& options, double default_decay) {
-  return {.lr = options.lr, .weight_decay = options.weight_decay.value_or(default_decay), .momentum = options.betas.first, .beta2 = options.betas.second, .eps = options.eps};
+  return {.lr = options.lr,
+          .weight_decay = options.weight_decay.value_or(default_decay),
+          .momentum = options.betas.first,
+          .beta2 = options.betas.second,
+          .eps = options.eps};
 }
 
 }  // namespace
 
 SGD::SGD(const Tensors& params, SGDOptions options) : Optimizer("sgd", params, settings_of(options), update_sgd) {}
 
-RMSProp::RMSProp(const Tensors& params, RMSPropOptions options) : Optimizer("rmsprop", params, settings_of(options), update_rmsprop) {}
+RMSProp::RMSProp(const Tensors& params, RMSPropOptions options)
+    : Optimizer("rmsprop", params, settings_of(options), update_rmsprop) {}
 
-Adam::Adam(const Tensors& params, AdamOptions options) : Optimizer("adam", params, settings_of(options, 0), update_adam<false>) {}
+Adam::Adam(const Tensors& params, AdamOptions options)
+    : Optimizer("adam", params, settings_of(options, 0), update_adam<false>) {}
 
-AdamW::AdamW(const Tensors& params, AdamOptions options) : Optimizer("adamw", params, settings_of(options, 0.01), update_adam<true>) {}
+AdamW::AdamW(const Tensors& params, AdamOptions options)
+    : Optimizer("adamw", params, settings_of(options, 0.01), update_adam<true>) {}
 
 Optimizer make_optimizer(std::string_view name, const Tensors& params, GroupOptions options) {
   const struct {

@@ -1,4 +1,5 @@
 #include "apps/mnist/handwriting.h"
+
 #include "tests/data/jpeg.h"
 
 namespace backtape::mnist {

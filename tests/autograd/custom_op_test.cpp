@@ -113,7 +113,9 @@ TEST(UsersOps, RulesOnTheTapeHaveHigherDerivatives) {
                       wrt(x, [y = save(y)](const Tensor& g) { return g * clamp(*y, 0) * norm(*y) / norm(*y); }));
       },
       [](const Tensor& x) { return checkpoint(own_sin, x); },
-      [](const Tensor& x) { return record("sin", sin(x.detach()), wrt(x, [x](const Tensor& g) { return g * cos(x); })); },
+      [](const Tensor& x) {
+        return record("sin", sin(x.detach()), wrt(x, [x](const Tensor& g) { return g * cos(x); }));
+      },
       custom_op(
           "exp", [](const Tensor& x) { return looped(x, ::exp); },
           [](const Tensor& g, const Tensor& /*x*/, const Tensor& y) { return g * y; })};
@@ -122,7 +124,8 @@ TEST(UsersOps, RulesOnTheTapeHaveHigherDerivatives) {
     const GradcheckReport report = gradgradcheck(cubed, {leaf({0.3, -0.8})});
     EXPECT_TRUE(report) << i << ": " << to_string(report);
     const Tensor x = tensor({0.3, -0.8}, kFloat64);
-    for (const Nesting& second : kNestings) EXPECT_MATCH(second(cubed, x), reverse_slope(reverse_slope(cubed))(x), 1e-10) << i;
+    for (const Nesting& second : kNestings)
+      EXPECT_MATCH(second(cubed, x), reverse_slope(reverse_slope(cubed))(x), 1e-10) << i;
   }
 }
 
@@ -154,7 +157,8 @@ TEST(UsersOps, ACustomOpReadsRawMemoryUnderAnyTransform) {
   const auto gradients = [&](const Tensors& in) { return grad(hypot(in[0], in[1]), in); };
   EXPECT_MATCH(stack(with_hidden_values(gradients, inputs)), tensor({0.6, 0.8}));
   EXPECT_THAT(error_of([&] { hypot(ones({2}), ones({2})); }), testing::ContainsRegex("^hypot: item.*custom_op_test"));
-  const auto too_few = custom_op("hypot", raw, [](const Tensor& g, const Tensors& /*in*/, const Tensor& /*y*/) { return Tensors{g}; });
+  const auto too_few =
+      custom_op("hypot", raw, [](const Tensor& g, const Tensors& /*in*/, const Tensor& /*y*/) { return Tensors{g}; });
   EXPECT_ERROR(too_few(inputs).backward(), "2 inputs got 1 gradients");
 }
 

@@ -88,11 +88,13 @@ TEST(ForwardMode, GoesThroughGradAndIsDifferentiableByAllThatItUses) {
   const Tensor v = leaf(5.0);
   const auto force = [&](const Tensor& x) { return grad(w * pow(x.requires_grad_(), 3), x, {.create_graph = true}); };
   EXPECT_MATCH(stack(grad(jvp(force, at(3), v).derivative, {w, v})), tensor({90, 36}));
-  const auto plain = [](const Tensor& x) { return value_and_grad([](const Tensor& y) { return pow(y, 3); }, x).derivative; };
+  const auto plain = [](const Tensor& x) {
+    return value_and_grad([](const Tensor& y) { return pow(y, 3); }, x).derivative;
+  };
   EXPECT_EQ(grad(jvp(plain, at(3), v).derivative, v).item(), 18);
   EXPECT_EQ(slope([&](const Tensor& x) { return grad(square(w * x), w); }, at(3)).item(), 24);
   EXPECT_ERROR(slope([&](const Tensor& x) { return square(w * x).backward(), w.grad(); }, at(3)), "use grad(");
-  EXPECT_ERROR(slope([&](const Tensor& x) { return w.set_grad(x), x; }, at(3)), "detach");
+  EXPECT_ERROR(slope([&](const Tensor& x) { return w.set_grad(x), x; }, tensor(3.0)), "detach");
 }
 
 TEST(ForwardMode, GoesThroughTheBackwardPassOfATapeFromOutside) {
@@ -117,7 +119,8 @@ TEST(ForwardMode, MemoryDoesNotGrowWithTheSteps) {
     };
     return slope(run, ones({8})), held;
   };
-  EXPECT_EQ(held_after(300, weight.detach()), held_after(3, weight.detach()));
+  const Tensor constant = weight.detach();
+  EXPECT_EQ(held_after(300, constant), held_after(3, constant));
   const NoGradGuard no_grad;
   EXPECT_EQ(held_after(300, weight), held_after(3, weight));
 }

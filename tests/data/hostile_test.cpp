@@ -1,7 +1,7 @@
 // Files that claim more than they hold, or hold more than they seem to.
 
-#include <backtape/data/formats/csv.h>
 #include <backtape/data/files.h>
+#include <backtape/data/formats/csv.h>
 
 #include <zlib.h>
 

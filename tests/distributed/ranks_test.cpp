@@ -7,6 +7,7 @@
 #include <csignal>
 
 #include "tests/apps/command.h"
+#include "tests/support/lion.h"
 
 namespace backtape::distributed {
 namespace {
@@ -21,7 +22,8 @@ struct Ranks : AppTest {
   }
 };
 
-/// Trains alone or in a world. The last batch has 1, 3 or 5 examples, and one layer is never used.
+/// Trains alone or in a world. The last batch has 1, 3, 5 or 7 examples, and one layer is never used. The last of
+/// those runs has an optimizer of a user's own.
 std::pair<nn::StateDict, nn::History> trained(World* world, int64_t examples) {
   manual_seed(world != nullptr ? world->rank() : 0);
   nn::Sequential model{nn::Flatten(), nn::Linear(120, 9), nn::Tanh(), nn::Linear(9, 3), nn::Linear(3, 3)};
@@ -29,7 +31,8 @@ std::pair<nn::StateDict, nn::History> trained(World* world, int64_t examples) {
   const auto [pictures, labels] = bars(examples, 1);
   data::DataLoader loader(data::Dataset(pictures, labels, {1.0 / 255, kFloat64}),
                           {.batch = 16, .shuffle = true, .augment = data::random_shift(1)});
-  nn::AdamW optimizer(model.parameters(), {.lr = 0.01});
+  nn::Optimizer optimizer = nn::AdamW(model.parameters(), {.lr = 0.01});
+  if (examples > 53) optimizer = nn::Lion(model.parameters());
   std::optional<DataParallel> parallel;
   if (world != nullptr) parallel.emplace(*world, model, loader, DataParallelOptions{.bucket_bytes = 100});
   const auto step = [&](const data::Batch& batch) {
@@ -45,7 +48,7 @@ std::pair<nn::StateDict, nn::History> trained(World* world, int64_t examples) {
 TEST(OnEachRank, DISABLED_FollowsOneProcess) {
   World world;
   ASSERT_GT(world.size(), 1);
-  for (const int64_t examples : {49, 51, 53}) {
+  for (const int64_t examples : {49, 51, 53, 55}) {
     const auto [alone, own_history] = trained(nullptr, examples);
     const auto [together, history] = trained(&world, examples);
     for (const auto& [name, values] : alone) EXPECT_MATCH(together.at(name), values, 1e-10) << name;

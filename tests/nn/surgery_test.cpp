@@ -26,7 +26,7 @@ struct LoRA : Layer<LoRA> {
   Linear& up;
 };
 
-std::vector<std::string> names_in(const Module& model) {
+std::vector<std::string> parameter_names(const Module& model) {
   std::vector<std::string> names;
   for (const auto& [name, parameter] : model.named_parameters()) names.push_back(name);
   return names;
@@ -35,11 +35,11 @@ std::vector<std::string> names_in(const Module& model) {
 TEST(Replace, ANewHeadTakesOverTheOldOnesReferencesNameAndMode) {
   Classifier model;
   model.eval();
-  const std::vector<std::string> names = names_in(model);
+  const std::vector<std::string> names = parameter_names(model);
   EXPECT_EQ(&model.replace("head", Linear(4, 7)), &model.head);
   EXPECT_EQ(model.head.path(), "head");
   EXPECT_FALSE(model.head.is_training());
-  EXPECT_EQ(names_in(model), names);
+  EXPECT_EQ(parameter_names(model), names);
   const Tensor x = randn({5, 3});
   EXPECT_EQ(model(x).shape(), Shape(5, 7));
   Classifier moved = std::move(model);
@@ -52,7 +52,7 @@ TEST(Replace, AnotherTypeGetsTheOldLayersCalls) {
   const Tensor plain = model.body(x);
   LoRA& lora = model.replace("body", LoRA(model.body.clone()));
   EXPECT_MATCH(model(x), model.head(relu(plain + lora.up(lora.down(x)))));
-  EXPECT_THAT(names_in(model), testing::IsSupersetOf({"body.base.weight", "body.up.weight", "head.bias"}));
+  EXPECT_THAT(parameter_names(model), testing::IsSupersetOf({"body.base.weight", "body.up.weight", "head.bias"}));
   SGD optimizer(model.parameters());
   sum(model(x)).backward();
   optimizer.step();
@@ -97,8 +97,10 @@ TEST(ForwardHooks, SeeOrReplaceTheOutputUntilRemoved) {
   const Tensor x = randn({5, 3});
   const Tensor plain = model(x);
   Tensor features;
-  model.get_submodule("head").register_forward_hook([&](const Tensor& input, const Tensor& /*output*/) { features = input; });
-  const HookHandle doubling = model.head.register_forward_hook([](const Tensor& /*input*/, const Tensor& y) { return 2 * y; });
+  model.get_submodule("head").register_forward_hook(
+      [&](const Tensor& input, const Tensor& /*output*/) { features = input; });
+  const HookHandle doubling =
+      model.head.register_forward_hook([](const Tensor& /*input*/, const Tensor& y) { return 2 * y; });
   EXPECT_MATCH(model(x), 2 * plain);
   EXPECT_MATCH(features, relu(model.body(x)));
   EXPECT_MATCH(grad(sum(model(x)), model.head.bias), full({2}, 10));
@@ -126,7 +128,7 @@ TEST(ForwardHooks, AreNeverSkipped) {
 TEST(Functional, ASequentialTakesLambdasAndOps) {
   Sequential model(Linear(3, 4), [](const Tensor& x) { return 3 * x; }, relu, Linear(4, 2));
   model.append("last", [](const auto& x) { return mean(x, 0); });
-  EXPECT_THAT(names_in(model), testing::ElementsAre("0.weight", "0.bias", "3.weight", "3.bias"));
+  EXPECT_THAT(parameter_names(model), testing::ElementsAre("0.weight", "0.bias", "3.weight", "3.bias"));
   const Tensor x = randn({5, 3});
   EXPECT_MATCH(model.clone()(x), mean(model.at<Linear>(3)(relu(3 * model.at<Linear>(0)(x))), 0));
 }

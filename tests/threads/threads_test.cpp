@@ -155,8 +155,7 @@ TEST(Threads, GradModeIsPerThread) {
 
 TEST(Threads, AnExceptionInAWorkerReachesTheCaller) {
   const Threads three(3);
-  EXPECT_ERROR(parallel_for(3, 1 << 30, [](int64_t begin, int64_t) { require(begin == 0, "planted"); }),
-               "planted");
+  EXPECT_ERROR(parallel_for(3, 1 << 30, [](int64_t begin, int64_t) { require(begin == 0, "planted"); }), "planted");
   EXPECT_EQ(sum(ones({1000000})).item(), 1e6);
   EXPECT_ERROR(set_num_threads(0), "set_num_threads");
 }

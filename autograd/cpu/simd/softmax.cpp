@@ -61,7 +61,7 @@ HWY_INLINE void softmax_of_short(int64_t rows, int64_t columns, const T* in, T* 
 /// The label's slope is minus the sum of the other probabilities, since p − 1 would cancel.
 template <class T>
 HWY_INLINE void cross_entropy_of_short(int64_t rows, int64_t columns, const T* in, const int64_t* labels, T* losses,
-                                  T* slopes) {
+                                       T* slopes) {
   using P = Pack<T>;
   ShortRows<T> turned(columns);
   turned.transform(rows, in, slopes, [&](int64_t first, int64_t lanes) {
@@ -149,11 +149,11 @@ template <class T>
 
 template <class T>
 [[gnu::flatten]] void cross_entropy_rows(int64_t rows, int64_t columns, const void* source, const int64_t* labels,
-                                    void* losses, void* slopes) {
+                                         void* losses, void* slopes) {
   using P = Pack<T>;
   if (columns < ShortRows<T>::kColumnLimit) {
     return cross_entropy_of_short(rows, columns, static_cast<const T*>(source), labels, static_cast<T*>(losses),
-                             static_cast<T*>(slopes));
+                                  static_cast<T*>(slopes));
   }
   for (int64_t first = 0; first < rows; first += P::kLanes) {
     const T* const in = static_cast<const T*>(source) + first * columns;
