@@ -40,12 +40,16 @@ using Places = std::set<Place, std::less<>, pool::Allocator<Place>>;
 
 const Shape& shape_of(const Edge& edge) { return edge.entry->outputs()[edge.output].shape; }
 
+[[gnu::noinline]] Tensor fitted(const Tensor& gradient, const Output& output) {
+  return (gradient.shape() == output.shape ? gradient : sum_to(gradient, output.shape)).to(output.dtype);
+}
+
 bool is_writable(const Tensor& gradient) {
   return !gradient.impl().wrapper && is_sole_owner(gradient) && is_dense(gradient);
 }
 
 /// Addition hands one buffer to two inputs, so only a buffer that is ours alone is added to in place.
-void accumulate(Tensor& total, Tensor term) {
+void accumulate(Tensor& total, Tensor& term) {
   if (!total.defined()) {
     total = std::move(term);
   } else if (!is_final() || !(is_writable(total) || is_writable(term))) {
@@ -74,14 +78,13 @@ class Pending {
     return node ? std::move(node.mapped()) : Tensor();
   }
 
-  void add(const Place& place, Tensor gradient) {
+  void add(const Place& place, Tensor&& gradient) {
     if (!place.entry->is_leaf() && (empty() || place < first())) {
       if (first_gradient_.defined()) others_.emplace_hint(others_.begin(), first_place_, std::move(first_gradient_));
       first_place_ = place;
       first_gradient_ = std::move(gradient);
     } else {
-      accumulate(first_gradient_.defined() && !(first_place_ < place) ? first_gradient_ : others_[place],
-                 std::move(gradient));
+      accumulate(first_gradient_.defined() && !(first_place_ < place) ? first_gradient_ : others_[place], gradient);
     }
   }
 
@@ -145,14 +148,15 @@ class Sweep final : public ReverseStep {
     while (settle_parts(), !pending_.empty()) {
       entry_ = pending_.first().entry;
       entry_->prefetch_inputs();
-      grads_.resize(entry_->outputs().size());
-      while (!pending_.empty() && pending_.first().entry == entry_) {
+      const size_t outputs = entry_->outputs().size();
+      grads_ = outputs == 1 ? std::span(&only_grad_, 1) : (several_grads_.resize(outputs), std::span(several_grads_));
+      do {
         const size_t output = pending_.first().output;
         grads_[output] = pending_.take_first();
-        finish(Place(entry_, output), grads_[output]);
-      }
+        if (restricted_ || entry_->outputs()[output].state) finish(Place(entry_, output), grads_[output]);
+      } while (outputs > 1 && !pending_.empty() && pending_.first().entry == entry_);
       if (!entry_->is_leaf() && (!restricted_ || useful_.contains(Place(entry_, 0)))) run_rule();
-      grads_.clear();
+      for (Tensor& used : grads_) used = Tensor();
     }
     for (const auto& work : afterwards) work();
   }
@@ -209,7 +213,10 @@ class Sweep final : public ReverseStep {
 
   bool leads_on(const Edge& edge) const {
     if (!edge.entry) return false;
-    return !restricted_ || wanted_.contains(Place(edge)) || useful_.contains(Place(edge.entry.get(), 0));
+    return !restricted_ || leads_to_a_wanted_one(edge);
+  }
+  [[gnu::noinline]] bool leads_to_a_wanted_one(const Edge& edge) const {
+    return wanted_.contains(Place(edge)) || useful_.contains(Place(edge.entry.get(), 0));
   }
 
   /// Called once an output's gradient is complete.
@@ -291,8 +298,7 @@ class Sweep final : public ReverseStep {
     if (!needs(input) || !gradient.defined()) return;
     const Edge& edge = entry_->inputs()[input];
     const Output& wanted = edge.entry->outputs()[edge.output];
-    if (gradient.shape() != wanted.shape) gradient = sum_to(gradient, wanted.shape);
-    if (gradient.dtype() != wanted.dtype) gradient = gradient.to(wanted.dtype);
+    if (gradient.shape() != wanted.shape || gradient.dtype() != wanted.dtype) gradient = fitted(gradient, wanted);
     if (context.observer != nullptr) notify_produced(gradient);
     pending_.add(Place(edge), std::move(gradient));
   }
@@ -309,7 +315,9 @@ class Sweep final : public ReverseStep {
   Pending pending_;
   ByPlace<Parts> parts_;
   Entry* entry_ = nullptr;
-  pool::Vector<Tensor> grads_;  // of entry_'s results
+  std::span<Tensor> grads_;  // of entry_'s results, in one of the next two
+  Tensor only_grad_;
+  Values several_grads_;
 
   bool restricted_ = false;
   Gradients wanted_;

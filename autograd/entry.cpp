@@ -6,55 +6,12 @@
 namespace backtape {
 namespace detail {
 
-Entry& Entry::create(const Kind& kind, Inputs inputs, std::span<const Tensor> values, std::size_t result_count,
-                     std::size_t primitive_bytes) {
-  const auto is_needed = [&](std::size_t i) { return inputs[i]->defined() && inputs[i]->requires_grad(); };
-  const auto first_bits = [](std::size_t count) { return (1U << std::min(count, kFirstValueBit)) - 1; };
-  unsigned reads = 0;
-  for (std::size_t i = 0; i < inputs.size(); ++i) reads |= is_needed(i) ? kind.reads[std::min<std::size_t>(i, 2)] : 0;
-  if (reads != 0) reads &= first_bits(inputs.size()) | first_bits(values.size()) << kFirstValueBit;
-
-  const std::size_t bytes = sizeof(Entry) + inputs.size() * sizeof(Edge) + result_count * sizeof(Output) +
-                            count_bits(reads) * sizeof(Saved) + primitive_bytes;
-  auto* const entry = new (pool::allocate(bytes)) Entry;
-  Ref owner(entry);
-  entry->name = kind.name;
-  entry->where = context.op != nullptr ? context.op->where : Location();
-  entry->block_bytes_ = bytes;
-  entry->reads_ = static_cast<Reads>(reads);
-  entry->input_count_ = static_cast<std::uint32_t>(inputs.size());
-  entry->output_count_ = static_cast<std::uint32_t>(result_count);
-
-  // An input may come from another thread, whose positions run ahead of this one's.
-  std::uint64_t position = context.tape_position;
-  for (std::size_t i = 0; i < inputs.size(); ++i) {
-    const Edge* edge = new (&entry->inputs()[i]) Edge(is_needed(i) ? inputs[i]->impl().edge : Edge());
-    if (edge->entry) position = std::max(position, edge->entry->position);
-  }
-  // Leaves stay at position 0, so that a sweep which fails has not touched any `grad` yet.
-  if (!inputs.empty()) entry->position = context.tape_position = position + 1;
-  for (std::size_t i = 0; i < result_count; ++i)
-    new (&entry->outputs()[i]) Output{values[i].shape(), values[i].dtype()};
-
-  // Results are saved before they are tied to the entry, which would otherwise own itself.
-  for (; reads != 0; reads &= reads - 1, ++entry->saved_count_) {
+void Entry::save(Reads reads, Inputs inputs, std::span<const Tensor> values) {
+  for (reads_ = reads; reads != 0; reads &= reads - 1, ++saved_count_) {
     const std::size_t bit = std::countr_zero(reads);
     const Tensor& x = bit < kFirstValueBit ? *inputs[bit] : values[bit - kFirstValueBit];
-    x.defined() ? new (entry->room()) Saved(x) : new (entry->room()) Saved();
+    x.defined() ? new (room()) Saved(x) : new (room()) Saved();
   }
-  for (std::uint32_t i = 0; i < result_count; ++i) {
-    TensorImpl& result = values[i].impl();
-    if (!is_floating(result.dtype)) continue;
-    result.edge = {owner ? std::exchange(owner, {}) : Ref<Entry>::share(entry), i};
-    result.requires_grad = true;
-  }
-  return *entry;
-}
-
-void Entry::release_saved() {
-  if (primitive != nullptr) std::exchange(primitive, nullptr)->~Primitive();
-  std::ranges::destroy(saved());
-  saved_count_ = 0;
 }
 
 void Entry::destroy(Entry* entry) {
@@ -128,7 +85,7 @@ Tensor Tensor::requires_grad_(bool wanted) const {
   require(is_leaf(), "requires_grad_: only a leaf can be changed; use detach() on the result of an op");
   require(is_floating(dtype()), "requires_grad_: only float tensors have gradients, and this is {}", dtype());
   if (!impl_->edge.entry) {
-    detail::Entry::create("leaf", {}, {this, 1}, 1, 0);
+    detail::Entry::create("leaf", detail::Inputs(), {this, 1}, 1, 0);
     impl_->base = {};  // a leaf's history starts with itself
     impl_->detached_at = 0;
   }

@@ -21,9 +21,11 @@ struct GradState {
 };
 
 struct Output {
+  explicit Output(const TensorImpl& result) : shape(result.shape), dtype(result.dtype) {}
+
   Shape shape;
   DType dtype;
-  std::unique_ptr<GradState> state{};
+  std::unique_ptr<GradState> state;
 };
 
 /// One pooled block: this header, the input edges, the outputs, the saved tensors, then the primitive. A leaf's
@@ -31,8 +33,9 @@ struct Output {
 class Entry : public Counted {
  public:
   /// Makes the entry and ties the results to it. The caller then constructs the primitive in its `room`.
-  static Entry& create(const Kind& kind, Inputs inputs, std::span<const Tensor> values, std::size_t result_count,
-                       std::size_t primitive_bytes);
+  template <std::size_t kArity>
+  static Entry& create(const Kind& kind, std::span<const Tensor* const, kArity> inputs, std::span<const Tensor> values,
+                       std::size_t result_count, std::size_t primitive_bytes);
   static void destroy(Entry* entry);
 
   bool is_leaf() const { return input_count_ == 0; }
@@ -45,19 +48,23 @@ class Entry : public Counted {
     return bit < 16 && (reads_ >> bit & 1) != 0 ? &saved()[count_bits(reads_ & ((1U << bit) - 1))] : nullptr;
   }
   /// Frees the primitive and the saved tensors.
-  void release_saved();
+  void release_saved() {
+    if (primitive != nullptr) std::exchange(primitive, nullptr)->~Primitive();
+    for (; saved_count_ > 0; --saved_count_) saved().back().~Saved();
+  }
 
   /// A long tape does not fit the nearer caches.
   void prefetch_inputs() {
     for (const Edge& edge : inputs()) {
-      for (int64_t at = 0; edge.entry && at < 256; at += 64)
-        __builtin_prefetch(reinterpret_cast<char*>(edge.entry.get()) + at);
+      const auto* const block = reinterpret_cast<const char*>(edge.entry.get());
+      for (int64_t at = 0; block != nullptr && at < 256; at += 64) __builtin_prefetch(block + at);
     }
   }
 
  private:
   /// There are few, and std::popcount is a call where the processor's instruction cannot be assumed.
   static std::size_t count_bits(unsigned bits) { return bits == 0 ? 0 : 1 + count_bits(bits & (bits - 1)); }
+  void save(Reads reads, Inputs inputs, std::span<const Tensor> values);
   std::span<Saved> saved() { return {reinterpret_cast<Saved*>(outputs().data() + output_count_), saved_count_}; }
 
   Reads reads_ = 0;
@@ -73,6 +80,49 @@ class Entry : public Counted {
   std::uint64_t position = 0;
   Primitive* primitive = nullptr;  // null once released
 };
+
+template <std::size_t kArity>
+[[gnu::always_inline]] inline Entry& Entry::create(const Kind& kind, std::span<const Tensor* const, kArity> inputs,
+                                                   std::span<const Tensor> values, std::size_t result_count,
+                                                   std::size_t primitive_bytes) {
+  const auto is_needed = [&](std::size_t i) { return inputs[i]->defined() && inputs[i]->requires_grad(); };
+  const auto first_bits = [](std::size_t count) { return (1U << std::min(count, kFirstValueBit)) - 1; };
+  unsigned reads = 0;
+  for (std::size_t i = 0; i < inputs.size(); ++i) reads |= is_needed(i) ? kind.reads[std::min<std::size_t>(i, 2)] : 0;
+  reads &= first_bits(inputs.size()) | first_bits(values.size()) << kFirstValueBit;
+
+  const std::size_t bytes = sizeof(Entry) + inputs.size() * sizeof(Edge) + result_count * sizeof(Output) +
+                            count_bits(reads) * sizeof(Saved) + primitive_bytes;
+  auto* const entry = new (pool::allocate(bytes)) Entry;
+  Ref owner(entry);
+  entry->name = kind.name;
+  entry->where = context.op != nullptr ? context.op->where : Location();
+  entry->block_bytes_ = bytes;
+  entry->input_count_ = static_cast<std::uint32_t>(inputs.size());
+  entry->output_count_ = static_cast<std::uint32_t>(result_count);
+  auto* const edges = entry->inputs().data();
+  auto* const outputs = entry->outputs().data();
+
+  // An input may come from another thread, whose positions run ahead of this one's.
+  std::uint64_t position = context.tape_position;
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    const Edge* edge = new (edges + i) Edge(is_needed(i) ? inputs[i]->impl().edge : Edge());
+    if (edge->entry) position = std::max(position, edge->entry->position);
+  }
+  // Leaves stay at position 0, so that a sweep which fails has not touched any `grad` yet.
+  if (!inputs.empty()) entry->position = context.tape_position = position + 1;
+  for (std::size_t i = 0; i < result_count; ++i) new (outputs + i) Output(values[i].impl());
+
+  // Results are saved before they are tied to the entry, which would otherwise own itself.
+  if (reads != 0) entry->save(static_cast<Reads>(reads), inputs, values);
+  for (std::uint32_t i = 0; i < result_count; ++i) {
+    TensorImpl& result = values[i].impl();
+    if (!is_floating(result.dtype)) continue;
+    result.edge = {owner ? std::exchange(owner, {}) : Ref<Entry>::share(entry), i};
+    result.requires_grad = true;
+  }
+  return *entry;
+}
 
 /// Every entry that the value depends on, inputs before their users.
 std::vector<Entry*> entries_of(const Tensor& value);
@@ -99,7 +149,7 @@ inline bool any_floats(std::span<const Tensor> tensors) {
 void announce(std::span<const Tensor> results, Inputs inputs);
 
 /// Notes the latest `detach` that the results came through.
-inline void pass_on_detach(std::span<const Tensor> results, Inputs inputs) {
+[[gnu::always_inline]] inline void pass_on_detach(std::span<const Tensor> results, Inputs inputs) {
   std::uint64_t latest = 0;
   for (const Tensor* x : inputs) latest = std::max(latest, x->defined() ? x->impl().detached_at : 0);
   for (const Tensor& result : results) {
@@ -108,7 +158,7 @@ inline void pass_on_detach(std::span<const Tensor> results, Inputs inputs) {
 }
 
 /// Whether an op on these tensors must be recorded.
-inline bool wants_entry(std::span<const Tensor> results, Inputs inputs) {
+[[gnu::always_inline]] inline bool wants_entry(std::span<const Tensor> results, Inputs inputs) {
   if (!is_grad_enabled()) return false;
   pass_on_detach(results, inputs);
   bool wanted = false;

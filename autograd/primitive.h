@@ -52,7 +52,7 @@ struct Part;
 struct Region;
 
 /// A call in reverse mode.
-class ReverseStep : public Call, public BackwardStep {
+class ReverseStep : public BackwardStep, public Call {
  public:
   /// As `give`, for a gradient that is 0 outside a region.
   virtual void give_part(std::size_t input, const Part& part) = 0;

@@ -9,22 +9,24 @@ using namespace detail;
 Saved::Saved(const Tensor& tensor)
     : storage_(tensor.impl().storage),
       data_(tensor.impl().data),
-      layout_(2 * tensor.dim()),
       storage_id_(storage_->id),
       detached_at_(tensor.impl().detached_at),
       version_(storage_->version.load(std::memory_order_relaxed)),
       dtype_(tensor.dtype()),
       sharded_(tensor.impl().sharded) {
+  if (tensor.dim() > 0) layout_.resize(2 * tensor.dim());
   for (int64_t axis = 0; axis < tensor.dim(); ++axis) {
     layout_[2 * axis] = tensor.shape()[axis];
     layout_[2 * axis + 1] = tensor.strides()[axis];
   }
-  if (context.saved_tensor_hooks != nullptr) {
-    unpack_ = std::make_shared<std::function<Tensor()>>(context.saved_tensor_hooks->pack(*this));
-    storage_ = {};
-  }
+  if (context.saved_tensor_hooks != nullptr) pack();
   if (tensor.requires_grad()) history_ = tensor.impl().edge;
   if (tensor.impl().wrapper) wrapper_ = tensor.impl().wrapper;
+}
+
+[[gnu::cold]] void Saved::pack() {
+  unpack_ = std::make_shared<std::function<Tensor()>>(context.saved_tensor_hooks->pack(*this));
+  storage_ = {};
 }
 
 Tensor Saved::elements() const {

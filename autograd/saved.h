@@ -21,6 +21,7 @@ class Saved {
   Arrow operator->() const { return {**this}; }
 
  private:
+  void pack();
   Tensor elements() const;
 
   // Not the caller's handle, which could come to own the entry that owns this, and is larger.

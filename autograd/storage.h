@@ -41,7 +41,11 @@ inline bool share_storage(const Tensor& a, const Tensor& b) {
   return a.defined() && b.defined() && a.impl().storage.get() == b.impl().storage.get();
 }
 
-inline bool is_dense(const Tensor& x) { return x.is_contiguous() || is_dense(x.shape(), x.strides()); }
+inline bool is_dense(const Tensor& x) {
+  if (x.is_contiguous()) return true;
+  const bool is_transposed = x.dim() == 2 && x.strides()[0] == 1 && x.strides()[1] == x.shape()[0];  // as weights are
+  return is_transposed || is_dense(x.shape(), x.strides());
+}
 
 /// The first element, whatever the layout.
 template <class T = std::byte>

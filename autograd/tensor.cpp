@@ -21,7 +21,7 @@ std::uint64_t next_storage_id() {
 }
 
 /// The elements follow the header in one block.
-Ref<Storage> make_storage(int64_t bytes) {
+[[gnu::always_inline]] inline Ref<Storage> make_storage(int64_t bytes) {
   const std::size_t block_bytes = kHeaderBytes + static_cast<std::size_t>(bytes);
   auto* storage = new (pool::allocate(block_bytes)) Storage;
   storage->id = next_storage_id();
@@ -153,9 +153,11 @@ void Scalar::store(DType type, void* element) const {
 void Tensor::set_data(const Tensor& values) const {
   require(is_leaf() && shape() == values.shape() && (is_floating(values.dtype()) || !impl_->edge.entry),
           "set_data: only a leaf's elements can be replaced, in its shape, and by floats if it has gradients");
-  require(!impl_->wrapper && !detail::is_wrapped(values), "set_data: a transform cannot follow it; use copy_");
+  require(!detail::is_wrapped(*this) && !detail::is_wrapped(values),
+          "set_data: a transform cannot follow it; use copy_");
   detail::mark_changed(*this);
   const detail::TensorImpl& source = values.impl();
+  impl_->wrapper = {};
   impl_->dtype = source.dtype;
   impl_->contiguous = source.contiguous;
   impl_->data = source.data;

@@ -41,7 +41,7 @@ class Transform : public std::enable_shared_from_this<Transform> {
 
   /// Whether its function is running on this thread, outside its own rules.
   bool is_running() const;
-  bool is_paused() const { return shows_values && context.paused != nullptr && depth_ <= context.paused->depth_; }
+  bool is_paused() const { return shows_values && context.paused != nullptr && number_ <= context.paused->number_; }
   bool is_on_another_thread() const { return thread_ != nullptr && thread_ != &context; }
 
   const char* const name;
@@ -54,7 +54,8 @@ class Transform : public std::enable_shared_from_this<Transform> {
   Transform(const char* transform_name, bool are_values_shown) : name(transform_name), shows_values(are_values_shown) {}
 
  private:
-  int depth_ = outer != nullptr ? outer->depth_ + 1 : 0;
+  static inline std::atomic<std::uint64_t> count = 0;
+  std::uint64_t number_ = ++count;                 // above those of the transforms around it
   std::atomic<const Context*> thread_ = &context;  // null once it has ended
 };
 

@@ -2,7 +2,7 @@
 
 // PyTorch's losses, as functions and as modules.
 
-#include <backtape/nn/module.h>
+#include <backtape/nn/layer.h>
 
 namespace backtape::nn {
 

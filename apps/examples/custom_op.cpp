@@ -1,4 +1,4 @@
-// An op of your own, recorded with the call that the built-in ops use, and checked numerically.
+// An op of your own, put on the tape with `record`, and checked numerically.
 
 #include <backtape/autograd.h>
 

@@ -63,8 +63,8 @@ void map_row(const Map& function, std::span<const Array> arrays, int64_t columns
              const std::array<Block, kMaxArrays>& blocks, int64_t row) {
   std::array<Run, kMaxArrays> runs{};
   for (size_t i = 0; i < arrays.size(); ++i) {
-    const int64_t size = element_size(arrays[i].type);
-    runs[i] = {static_cast<std::byte*>(blocks[i].data) + row * blocks[i].row_stride * size, size};
+    const DType type = arrays[i].type;
+    runs[i] = {static_cast<std::byte*>(blocks[i].data) + row * blocks[i].row_stride * element_size(type), type};
   }
   map_contiguous(function, columns, std::span(runs).first(arrays.size()));
 }

@@ -6,7 +6,7 @@
 #include <backtape/autograd/parallel.h>
 #include <backtape/autograd/shape.h>
 
-#include <array>
+#include <algorithm>
 #include <span>
 
 namespace backtape::kernels {
@@ -29,17 +29,20 @@ inline constexpr int kMaxArrays = 4;
 /// Adjacent elements.
 struct Run {
   std::byte* data;
-  int64_t element_size;
+  DType type;
 };
 
-/// Computes `count` elements of runs[0] from the others.
+/// Computes `count` elements of runs[0] from the others. Inlined, a small call is little more than the kernel's.
 [[gnu::always_inline]] inline void map_contiguous(const Map& function, int64_t count, std::span<const Run> runs) {
+  const auto compute = [&](int64_t begin, int64_t end) __attribute__((always_inline)) {
+    void* starts[kMaxArrays];
+    for (size_t i = 0; i < runs.size(); ++i) starts[i] = runs[i].data + begin * element_size(runs[i].type);
+    function.kernel(end - begin, starts[0], &starts[1], function.parameter);
+  };
+  if (count * function.cycles_per_8 < 16 * detail::kCyclesPerShare) return compute(0, count);
   constexpr int64_t kStep = 64;  // so that threads share no cache line
-  parallel_for(detail::ceil_div(count, kStep), count * function.cycles_per_8 / 8, [&](int64_t begin, int64_t end) {
-    std::array<void*, kMaxArrays> starts{};
-    for (size_t i = 0; i < runs.size(); ++i) starts[i] = runs[i].data + begin * kStep * runs[i].element_size;
-    function.kernel(std::min(end * kStep, count) - begin * kStep, starts[0], &starts[1], function.parameter);
-  });
+  parallel_for(detail::ceil_div(count, kStep), count * function.cycles_per_8 / 8,
+               [&](int64_t begin, int64_t end) { compute(begin * kStep, std::min(end * kStep, count)); });
 }
 
 /// Computes arrays[0] from the others, all of the given shape.

@@ -201,43 +201,31 @@ class Convolution {
   Shape padded_;
 };
 
+/// Any of the three products. Of the input, the weight and the result, or their gradients, it gives one from the
+/// other two, in that order. So its transpose by either of those is the product that gives that one.
 struct Conv {
+  enum Role : std::uint8_t { X, Weight, Result };
   static constexpr kinds::Bilinear kind{"conv"};
-  Convolution of;
+  Convolution products;
+  Role gives = Result;
 
-  Tensor run(const Tensor& x, const Tensor& weight, const Tensor& bias) const { return of.result(x, weight, bias); }
-  void transpose(ReverseStep& step) const;
-};
-
-struct ConvInputGradient {
-  static constexpr kinds::Bilinear kind{"conv_input_gradient"};
-  Convolution of;
-
-  Tensor run(const Tensor& grad, const Tensor& weight) const { return of.input_gradient(grad, weight); }
-  void transpose(ReverseStep& step) const;
-};
-
-struct ConvWeightGradient {
-  static constexpr kinds::Bilinear kind{"conv_weight_gradient"};
-  Convolution of;
-
-  Tensor run(const Tensor& x, const Tensor& grad) const { return of.weight_gradient(x, grad); }
+  Tensor run(const Tensor& a, const Tensor& b, const Tensor& bias) const {
+    return gives == Result ? products.result(a, b, bias)
+           : gives == X    ? products.input_gradient(b, a)
+                           : products.weight_gradient(a, b);
+  }
   void transpose(ReverseStep& step) const {
-    if (step.needs(0)) step.give(0, dispatch(ConvInputGradient{of}, step.input(1), step.grad()));
-    if (step.needs(1)) step.give(1, dispatch(Conv{of}, step.input(0), step.grad(), Tensor()));
+    const Role takes[] = {gives == X ? Weight : X, gives == Result ? Weight : Result};
+    for (const size_t i : {0, 1}) {
+      if (!step.needs(i)) continue;
+      const Conv op{products, takes[i]};
+      const Tensor other = step.input(1 - i);
+      step.give(i, takes[1 - i] < gives ? dispatch(op, other, step.grad(), Tensor())
+                                        : dispatch(op, step.grad(), other, Tensor()));
+    }
+    if (step.needs(2)) step.give(2, sum(step.grad(), {0, 2, 3}));
   }
 };
-
-void ConvInputGradient::transpose(ReverseStep& step) const {
-  if (step.needs(0)) step.give(0, dispatch(Conv{of}, step.grad(), step.input(1), Tensor()));
-  if (step.needs(1)) step.give(1, dispatch(ConvWeightGradient{of}, step.grad(), step.input(0)));
-}
-
-void Conv::transpose(ReverseStep& step) const {
-  if (step.needs(0)) step.give(0, dispatch(ConvInputGradient{of}, step.grad(), step.input(1)));
-  if (step.needs(1)) step.give(1, dispatch(ConvWeightGradient{of}, step.input(0), step.grad()));
-  if (step.needs(2)) step.give(2, sum(step.grad(), {0, 2, 3}));
-}
 
 Tensor convolve(const Tensor& x, const Tensor& weight, const Tensor& bias, int64_t spatial,
                 const ConvOptions& options) {

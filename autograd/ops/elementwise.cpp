@@ -61,6 +61,7 @@ struct BinaryOp {
     return map(a.dtype(), {kernels::of(a.dtype()).binary[kind.kernel], 0, kind.cycles_per_8}, a, b);
   }
   Tensor partial(size_t input, const Tensor& g, const Call& call) const {
+    if (kind.kernel == kernels::Binary::Mul && is_final()) return run(g, call.input(1 - input));  // spares a dispatch
     const Reads reads = kind.reads[input];
     return kind.gradients[input](g, (reads & kFirst) != 0 ? call.input(0) : Tensor(),
                                  (reads & kSecond) != 0 ? call.input(1) : Tensor(),

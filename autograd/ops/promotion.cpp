@@ -12,7 +12,7 @@ int kind_of(DType type) { return is_floating(type) ? 2 : static_cast<int>(type !
 
 }  // namespace
 
-DType result_type(const Operand& a, const Operand& b) {
+DType mixed_result_type(const Operand& a, const Operand& b) {
   const DType first = type_of(a);
   const DType second = type_of(b);
   if (first == second) return first;

@@ -8,7 +8,11 @@ namespace backtape::detail {
 
 /// The type of an op on both. Tensors with axes outrank those without, which outrank numbers; a lower
 /// rank counts only if it is of a higher kind (bool, integer, float).
-DType result_type(const Operand& a, const Operand& b);
+DType mixed_result_type(const Operand& a, const Operand& b);
+inline DType result_type(const Operand& a, const Operand& b) {
+  const bool are_alike = a.tensor != nullptr && b.tensor != nullptr && a.tensor->dtype() == b.tensor->dtype();
+  return are_alike ? a.tensor->dtype() : mixed_result_type(a, b);
+}
 
 /// An operand as a tensor of the given type. It converts, and records that, only if it must.
 class Promoted {

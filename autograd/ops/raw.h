@@ -15,13 +15,18 @@ Tensor allocate_result(DType type, Inputs inputs);
 
 /// Computes `out` element by element from inputs that broadcast to its shape.
 template <class... Each>
-void map_into(const Tensor& out, const kernels::Map& function, const Each&... inputs) {
-  if (function.kernel == nullptr || !out.is_contiguous() ||
-      !((inputs.is_contiguous() && inputs.shape() == out.shape()) && ...)) {
+[[gnu::always_inline]] inline void map_into(const Tensor& out, const kernels::Map& function, bool have_its_shape,
+                                            const Each&... inputs) {
+  if (!have_its_shape || function.kernel == nullptr || !(out.is_contiguous() && ... && inputs.is_contiguous())) {
     return map_strided(out, function, std::array<const Tensor*, sizeof...(Each)>{&inputs...});
   }
-  const kernels::Run runs[] = {{data(out), element_size(out.dtype())}, {data(inputs), element_size(inputs.dtype())}...};
+  const kernels::Run runs[] = {{data(out), out.dtype()}, {data(inputs), inputs.dtype()}...};
   kernels::map_contiguous(function, out.numel(), runs);
+}
+
+template <std::derived_from<Tensor>... Each>
+void map_into(const Tensor& out, const kernels::Map& function, const Each&... inputs) {
+  map_into(out, function, ((&inputs == &out || inputs.shape() == out.shape()) && ...), inputs...);
 }
 
 template <class... Each>
@@ -29,7 +34,7 @@ Tensor map(DType type, const kernels::Map& function, const Tensor& first, const 
   const Tensor* const list[] = {&first, &others...};
   const bool alike = first.is_contiguous() && ((others.shape() == first.shape()) && ...);
   Tensor result = alike ? allocate_as(first, type) : allocate_result(type, list);
-  map_into(result, function, first, others...);
+  map_into(result, function, alike, first, others...);
   return result;
 }
 

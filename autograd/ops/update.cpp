@@ -7,16 +7,18 @@ void fused_update_(const Input& weights, const Tensor& gradient, const Tensor& f
                    const Tensor& second_moment, const UpdateOptions& options) {
   using namespace detail;
   const OpScope scope("fused_update_", weights.where);
-  require(!is_transforming(), "a transform cannot follow it; write the update in other ops");
+  require(!is_wrapped(weights) && !is_wrapped(gradient) && !is_wrapped(first_moment) && !is_wrapped(second_moment),
+          "a transform cannot follow it; write the update in other ops");
   const auto memory_of = [&](const Tensor& x) -> void* {
     if (!x.defined()) return nullptr;
-    require_same_floating(weights, x);
+    if (x.dtype() != weights.dtype()) require_same_floating(weights, x);
     require(x.shape() == weights.shape() &&
                 (x.is_contiguous() ? weights.is_contiguous() : x.strides() == weights.strides()),
             "a {} tensor with strides {} does not fit weights of {} with {}", x.shape(), x.strides(), weights.shape(),
             weights.strides());
     return data(x);
   };
+  require_floating(weights);
   require(is_dense(weights), "the {} weights have gaps or repeats in memory", weights.shape());
   const bool is_aligned = gradient.strides() == weights.strides() || gradient.shape() != weights.shape();
   const Tensor aligned = is_aligned ? gradient : allocate_as(weights, gradient.dtype());

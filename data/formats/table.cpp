@@ -65,7 +65,7 @@ class ExampleReader {
     examples.labels = labels;
     examples.columns = feature_names(schema);
     if (labels.indices.defined()) notes_.push_back("the label is " + layout_.describe(label));
-    if (first_ == 1) examples.ids = index_cells(table);
+    if (first_ == 1) examples.ids = texts_of(table.columns()[0]);
     for (const int64_t i : schema.left_out) {
       if (examples.ids.empty() && columns[i] != kAbsent) examples.ids = features.ids(columns[i]);
     }
@@ -88,19 +88,9 @@ class ExampleReader {
     notes_.push_back(layout_.describe(0) + " is taken for an index, and left out");
   }
 
-  static std::vector<std::string> index_cells(const Table& table) {
-    std::vector<std::string> cells;
-    const Table::Column& index = table.columns()[0];
-    for (const std::int32_t code : index.codes) cells.push_back(code < 0 ? "" : index.categories[code]);
-    return cells;
-  }
-
   /// A test set's label column may be there, but not filled in.
   bool has_labels(const Table& table, size_t label) const {
-    if (label == kAbsent || options_.skip_labels) return false;
-    const Table::Column& column = table.columns()[label];
-    if (!options_.schema || column.first_gap.empty()) return true;
-    return column.is_text ? !column.categories.empty() : !all(isnan(table.gather({label}))).item<bool>();
+    return label != kAbsent && !options_.skip_labels && !(options_.schema && is_all_missing(table, label));
   }
 
   ColumnMap all_but(size_t label) const {

@@ -114,8 +114,7 @@ void check_numbers(const TableFeatures& features, const std::vector<size_t>& col
   }
 }
 
-}  // namespace
-
+/// As id, user_id and PassengerId are.
 bool is_id_name(std::string_view name) {
   const std::string lower = lower_case(name);
   if (!lower.ends_with("id")) return false;
@@ -123,10 +122,23 @@ bool is_id_name(std::string_view name) {
   return std::isalpha(before) == 0 || (std::islower(before) != 0 && name[name.size() - 2] == 'I') || lower == "rowid";
 }
 
+}  // namespace
+
+std::vector<std::string> texts_of(const Table::Column& column) {
+  std::vector<std::string> texts;
+  for (const std::int32_t code : column.codes) texts.push_back(code < 0 ? "" : column.categories[code]);
+  return texts;
+}
+
+bool is_all_missing(const Table& table, size_t column) {
+  const Table::Column& cells = table.columns()[column];
+  if (cells.first_gap.empty()) return false;
+  return cells.is_text ? cells.categories.empty() : all(isnan(table.gather({column}))).item<bool>();
+}
+
 std::vector<std::string> TableFeatures::ids(size_t column) const {
   const Table::Column& cells = table.columns()[column];
-  std::vector<std::string> ids;
-  for (const std::int32_t code : cells.codes) ids.push_back(code < 0 ? "" : cells.categories[code]);
+  std::vector<std::string> ids = texts_of(cells);
   if (cells.is_text) return std::ssize(cells.categories) == table.size() ? ids : std::vector<std::string>();
   for (std::set<double> seen; const double number : table.gather({column}).to_vector<double>()) {
     if (!std::isnan(number) && (number != std::floor(number) || !seen.insert(number).second)) return {};
@@ -148,7 +160,7 @@ void TableFeatures::decide(Schema& schema) const {
     } else if ((is_id_name(cells.name) || (column == 0 && layout.counts_rows)) && !ids(column).empty()) {
       leave_out("as it holds ids");
     } else if (!cells.is_text) {
-      if (!cells.first_gap.empty() && all(isnan(table.gather({column}))).item<bool>()) leave_out("as it is empty");
+      if (is_all_missing(table, column)) leave_out("as it is empty");
     } else if (std::vector<std::string> categories = categories_of(*this, column); categories.empty()) {
       leave_out(fmt::format("as it holds {} different texts, like names or ids", cells.categories.size()));
     } else {

@@ -28,7 +28,8 @@ struct TableFeatures {
 /// The names of what `encode` gives.
 std::vector<std::string> feature_names(const Schema& schema);
 
-/// As id, user_id and PassengerId are.
-bool is_id_name(std::string_view name);
+/// A text column's cells, with "" for missing ones.
+std::vector<std::string> texts_of(const Table::Column& column);
+bool is_all_missing(const Table& table, size_t column);
 
 }  // namespace backtape::data

@@ -4,7 +4,7 @@
 
 #include <backtape/autograd/ops/softmax.h>
 #include <backtape/autograd/ops/unary.h>
-#include <backtape/nn/module.h>
+#include <backtape/nn/layer.h>
 
 namespace backtape::nn {
 

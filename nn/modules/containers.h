@@ -1,6 +1,6 @@
 #pragma once
 
-#include <backtape/nn/module.h>
+#include <backtape/nn/layer.h>
 
 namespace backtape::nn {
 

@@ -2,7 +2,7 @@
 
 // Recurrent layers, for inputs of [length, batch, features]. The batch axis is optional.
 
-#include <backtape/nn/module.h>
+#include <backtape/nn/layer.h>
 
 namespace backtape::nn {
 

@@ -11,7 +11,7 @@ namespace {
 void update_with_momentum(const Tensor& weights, const Tensor& grad, ParamState& state, const ParamGroup& group,
                           const Tensor& second_moment) {
   const Tensor none;
-  const double share = state.contains("first_moment") ? 1 - group.dampening : 1;
+  const double share = group.dampening != 0 && state.contains("first_moment") ? 1 - group.dampening : 1;
   fused_update_(weights, grad, group.momentum != 0 ? state["first_moment"] : none, second_moment,
                 {.lr = group.lr,
                  .weight_decay = group.weight_decay,

@@ -19,6 +19,11 @@ find_package(Eigen3 REQUIRED NO_MODULE)
 add_executable(gradient gradient.cpp)
 target_link_libraries(gradient PRIVATE backtape::autograd Eigen3::Eigen)
 
+if(TARGET backtape::nn)
+  add_executable(regression regression.cpp)
+  target_link_libraries(regression PRIVATE backtape::nn)
+endif()
+
 if(TARGET backtape::backtape)
   add_executable(trainer trainer.cpp)
   target_link_libraries(trainer PRIVATE backtape::backtape $<TARGET_NAME_IF_EXISTS:backtape::distributed>)

@@ -5,8 +5,8 @@ namespace backtape::nn {
 namespace {
 
 TEST(OwnOptimizer, HasGroupsAndSchedulesAlsoOnceMovedIntoTheBase) {
-  const Tensor a = leaf(1.0);
-  const Tensor b = leaf(1.0);
+  const Tensor a = ones({}, kFloat64).requires_grad_();
+  const Tensor b = ones({}, kFloat64).requires_grad_();
   Optimizer optimizer = make_optimizer("sgd", {a});
   optimizer = Lion({a});
   optimizer.add_param_group({b}, {.lr = 0.1});

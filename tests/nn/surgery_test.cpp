@@ -82,7 +82,8 @@ TEST(Replace, RefusesWhatCouldGoUnnoticed) {
   EXPECT_ERROR(model.get_submodule<Conv2d>("head"), "head is Linear(4, 2)");
   ModuleList<Linear> list(2, 3, 3);
   EXPECT_ERROR(list.replace("0", Identity()), "all have one type");
-  EXPECT_EQ(list.replace("0", Linear(3, 5)).weight.id(), list[0].weight.id());
+  list.replace("0", Linear(3, 5));
+  EXPECT_EQ(list[0].weight.shape(), Shape(5, 3));
 
   SGD optimizer(model.parameters());
   model.replace("head", Linear(4, 7));
