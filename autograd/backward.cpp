@@ -19,26 +19,33 @@ namespace detail {
 namespace {
 
 /// One output of one entry, ordered so that the next to be swept comes first.
-struct Place {
+struct OutputRef {
   std::uint64_t position = 0;
   Entry* entry = nullptr;
   std::size_t output = 0;
 
-  Place() = default;
-  Place(Entry* at, std::size_t index) : position(at->position), entry(at), output(index) {}
-  explicit Place(const Edge& edge) : Place(edge.entry.get(), edge.output) {}
-  bool operator<(const Place& other) const {
+  OutputRef() = default;
+  OutputRef(Entry* at, std::size_t index) : position(at->position), entry(at), output(index) {}
+  explicit OutputRef(const Edge& edge) : OutputRef(edge.entry.get(), edge.output) {}
+  bool operator<(const OutputRef& other) const {
     if (position != other.position) return position > other.position;
     return entry != other.entry ? std::less<>()(entry, other.entry) : output < other.output;
   }
 };
 
 template <class Value>
-using ByPlace = std::map<Place, Value, std::less<>, pool::Allocator<std::pair<const Place, Value>>>;
-using Gradients = ByPlace<Tensor>;
-using Places = std::set<Place, std::less<>, pool::Allocator<Place>>;
+using OutputMap = std::map<OutputRef, Value, std::less<>, pool::Allocator<std::pair<const OutputRef, Value>>>;
+using Gradients = OutputMap<Tensor>;
+using OutputSet = std::set<OutputRef, std::less<>, pool::Allocator<OutputRef>>;
 
 const Shape& shape_of(const Edge& edge) { return edge.entry->outputs()[edge.output].shape; }
+
+/// A tensor that has a history, and no elements.
+[[gnu::noinline]] Tensor stand_in(const Edge& history) {
+  Tensor handle = allocate({0}, kFloat32);
+  handle.impl().set_history(history);
+  return handle;
+}
 
 [[gnu::noinline]] Tensor fitted(const Tensor& gradient, const Output& output) {
   return (gradient.shape() == output.shape ? gradient : sum_to(gradient, output.shape)).to(output.dtype);
@@ -61,10 +68,10 @@ void accumulate(Tensor& total, Tensor& term) {
 }
 
 /// The gradients that wait for their entries. The first has a slot of its own, which spares a chain the tree.
-class Pending {
+class PendingGradients {
  public:
   bool empty() const { return !first_gradient_.defined() && others_.empty(); }
-  const Place& first() const { return first_gradient_.defined() ? first_place_ : others_.begin()->first; }
+  const OutputRef& first() const { return first_gradient_.defined() ? first_place_ : others_.begin()->first; }
 
   Tensor take_first() {
     if (first_gradient_.defined()) return std::move(first_gradient_);
@@ -72,13 +79,13 @@ class Pending {
   }
 
   /// Undefined if nothing waits there.
-  Tensor take(const Place& place) {
+  Tensor take(const OutputRef& place) {
     if (!empty() && !(first() < place) && !(place < first())) return take_first();
     auto node = others_.extract(place);
     return node ? std::move(node.mapped()) : Tensor();
   }
 
-  void add(const Place& place, Tensor&& gradient) {
+  void add(const OutputRef& place, Tensor&& gradient) {
     if (!place.entry->is_leaf() && (empty() || place < first())) {
       if (first_gradient_.defined()) others_.emplace_hint(others_.begin(), first_place_, std::move(first_gradient_));
       first_place_ = place;
@@ -89,7 +96,7 @@ class Pending {
   }
 
  private:
-  Place first_place_;
+  OutputRef first_place_;
   Tensor first_gradient_;
   Gradients others_;
 };
@@ -113,7 +120,7 @@ class Sweep final : public ReverseStep {
             "the upstream gradient has the shape {}, and the tensor {}",
             upstream.defined() ? upstream.shape() : Shape(), output.shape());
     roots_.push_back(output.impl().edge);
-    pending_.add(Place(roots_.back()), upstream.defined() ? upstream.to(output.dtype()) : ones_like(output));
+    pending_.add(OutputRef(roots_.back()), upstream.defined() ? upstream.to(output.dtype()) : ones_like(output));
   }
 
   /// Collects these inputs' gradients instead of filling `grad`s, and skips entries that lead to none.
@@ -121,11 +128,11 @@ class Sweep final : public ReverseStep {
     restricted_ = true;
     std::uint64_t lowest = UINT64_MAX;
     for (const Tensor& input : inputs) {
-      lowest = std::min(lowest, wanted_.try_emplace(Place(input.impl().edge)).first->first.position);
+      lowest = std::min(lowest, wanted_.try_emplace(OutputRef(input.impl().edge)).first->first.position);
     }
-    Places reachable;
+    OutputSet reachable;
     for (const Edge& root : roots_) reachable.emplace(root.entry.get(), 0);
-    for (const Place& place : reachable) {  // inputs sort after their users, so the loop meets them too
+    for (const OutputRef& place : reachable) {  // inputs sort after their users, so the loop meets them too
       for (const Edge& edge : place.entry->inputs()) {
         if (edge.entry && edge.entry->position > lowest) reachable.emplace(edge.entry.get(), 0);
       }
@@ -153,33 +160,34 @@ class Sweep final : public ReverseStep {
       do {
         const size_t output = pending_.first().output;
         grads_[output] = pending_.take_first();
-        if (restricted_ || entry_->outputs()[output].state) finish(Place(entry_, output), grads_[output]);
+        if (restricted_ || entry_->outputs()[output].state) finish(OutputRef(entry_, output), grads_[output]);
       } while (outputs > 1 && !pending_.empty() && pending_.first().entry == entry_);
-      if (!entry_->is_leaf() && (!restricted_ || useful_.contains(Place(entry_, 0)))) run_rule();
+      if (!entry_->is_leaf() && (!restricted_ || useful_.contains(OutputRef(entry_, 0)))) run_rule();
       for (Tensor& used : grads_) used = Tensor();
     }
     for (const auto& work : afterwards) work();
   }
 
-  const Tensor& gradient_of(const Tensor& input) { return wanted_.at(Place(input.impl().edge)); }
+  const Tensor& gradient_of(const Tensor& input) { return wanted_.at(OutputRef(input.impl().edge)); }
 
  private:
-  /// Parts are added up once they outweigh the whole, so they cost neither more time nor much more memory than it.
-  void add_part(const Place& place, const Part& part) {
+  /// Parts are added up once they have as many elements as the whole, which bounds both time and memory.
+  void add_part(const OutputRef& place, const Part& part) {
     Parts& parts = parts_[place];
     parts.list.push_back(part);
     parts.size += part.gradient.numel() + 64;
     if (parts.size >= part.region.whole.numel()) add_up(place, parts_.extract(place).mapped());
   }
 
-  void add_up(const Place& place, const Parts& parts) {
+  void add_up(const OutputRef& place, const Parts& parts) {
     Tensor total = with_parts(pending_.take(place), parts.list);
     pending_.add(place, std::move(total));
   }
 
-  /// Adds up the parts whose turn has come. Those of x[i] in x[i][j] go straight on to x, unless someone looks.
+  /// Adds up the parts whose turn has come. Those of x[i] in x[i][j] go straight on to x, unless
+  /// a hook or the caller wants the gradient of x[i].
   void settle_parts() {
-    while (!parts_.empty() && (pending_.empty() || parts_.begin()->first < Place(pending_.first().entry, SIZE_MAX)))
+    while (!parts_.empty() && (pending_.empty() || parts_.begin()->first < OutputRef(pending_.first().entry, SIZE_MAX)))
         [[unlikely]] {
       const auto node = parts_.extract(parts_.begin());
       Entry& entry = *node.key().entry;
@@ -188,7 +196,7 @@ class Sweep final : public ReverseStep {
       Parts staying;
       for (Part& part : node.mapped().list) {
         if (may_pass && part.region.is_box() && entry.primitive->locate(part.region, shape_of(entry.inputs()[0]))) {
-          add_part(Place(entry.inputs()[0]), part);
+          add_part(OutputRef(entry.inputs()[0]), part);
         } else if (const Tensor* const total = takes_parts(node.key()); total != nullptr && part.region.is_box()) {
           add_into(*total, Part{part.region, copy_of(part.gradient)});  // it could be a view of the total
           mark_changed(*total);
@@ -201,7 +209,7 @@ class Sweep final : public ReverseStep {
   }
 
   /// The `grad` of a leaf, if it is there already and nobody needs to see this pass's gradient whole.
-  const Tensor* takes_parts(const Place& place) const {
+  const Tensor* takes_parts(const OutputRef& place) const {
     const GradState* const state = place.entry->outputs()[place.output].state.get();
     const bool takes = !is_transforming() && place.entry->is_leaf() && fills(*state) && state->hooks.empty() &&
                        state->grad.defined() && is_dense(state->grad);
@@ -216,11 +224,11 @@ class Sweep final : public ReverseStep {
     return !restricted_ || leads_to_a_wanted_one(edge);
   }
   [[gnu::noinline]] bool leads_to_a_wanted_one(const Edge& edge) const {
-    return wanted_.contains(Place(edge)) || useful_.contains(Place(edge.entry.get(), 0));
+    return wanted_.contains(OutputRef(edge)) || useful_.contains(OutputRef(edge.entry.get(), 0));
   }
 
   /// Called once an output's gradient is complete.
-  void finish(const Place& place, Tensor& gradient) {
+  void finish(const OutputRef& place, Tensor& gradient) {
     if (GradState* state = entry_->outputs()[place.output].state.get()) {
       for (std::size_t i = 0; i < state->hooks.size(); ++i) run_hook(*state->hooks[i], gradient);
       if (fills(*state)) add_to_grad(state->grad, gradient);
@@ -265,20 +273,21 @@ class Sweep final : public ReverseStep {
   const Shape& input_shape(std::size_t index) const override { return shape_of(entry_->inputs()[index]); }
 
   Tensor input(std::size_t index) const override {
-    if (const Saved* saved = index < kFirstValueBit ? entry_->saved(index) : nullptr) return **saved;
-    Tensor stand_in = allocate({0}, kFloat32);
-    stand_in.impl().set_history(entry_->inputs()[index]);
-    return stand_in;
+    const Saved* const saved = index < kFirstValueBit ? entry_->saved(index) : nullptr;
+    return saved != nullptr ? **saved : stand_in(entry_->inputs()[index]);
   }
 
   Tensor value(std::size_t index) const override {
     const Saved* const saved = entry_->saved(kFirstValueBit + index);
-    Tensor found = saved != nullptr ? **saved : allocate({0}, kFloat32);
-    if (is_grad_enabled() && index < result_count()) {
-      found.impl().set_history({Ref<Entry>::share(entry_), static_cast<std::uint32_t>(index)});
-      found.impl().detached_at = 0;
-    }
+    Tensor found = saved != nullptr ? **saved : stand_in({});
+    if (is_grad_enabled() && index < result_count()) tie_to_entry(found, index);
     return found;
+  }
+
+  /// A result is saved without its history, which would own it.
+  [[gnu::noinline]] void tie_to_entry(const Tensor& result, std::size_t index) const {
+    result.impl().set_history({Ref<Entry>::share(entry_), static_cast<std::uint32_t>(index)});
+    result.impl().detached_at = 0;
   }
 
   const Tensor& grad(std::size_t result) override {
@@ -300,20 +309,20 @@ class Sweep final : public ReverseStep {
     const Output& wanted = edge.entry->outputs()[edge.output];
     if (gradient.shape() != wanted.shape || gradient.dtype() != wanted.dtype) gradient = fitted(gradient, wanted);
     if (context.observer != nullptr) notify_produced(gradient);
-    pending_.add(Place(edge), std::move(gradient));
+    pending_.add(OutputRef(edge), std::move(gradient));
   }
 
   void give_part(std::size_t input, const Part& part) override {
     if (!needs(input)) return;
     if (context.observer != nullptr) notify_produced(part.gradient);
-    add_part(Place(entry_->inputs()[input]), part);
+    add_part(OutputRef(entry_->inputs()[input]), part);
   }
 
   bool retain_graph_;
   Override<bool> mode_;       // unlike a user's guard, it lets tangents through
   pool::Vector<Edge> roots_;  // they keep every reachable entry alive
-  Pending pending_;
-  ByPlace<Parts> parts_;
+  PendingGradients pending_;
+  OutputMap<Parts> parts_;
   Entry* entry_ = nullptr;
   std::span<Tensor> grads_;  // of entry_'s results, in one of the next two
   Tensor only_grad_;
@@ -321,7 +330,7 @@ class Sweep final : public ReverseStep {
 
   bool restricted_ = false;
   Gradients wanted_;
-  Places useful_;
+  OutputSet useful_;
 };
 
 /// Names errors as an OpScope does, without counting the whole sweep as one op.

@@ -26,6 +26,8 @@ inline constexpr std::size_t kAnyArity = std::dynamic_extent;
 template <class P, std::size_t kArity>
 class PrimitiveOf final : public Primitive {
   using InputList = std::span<const Tensor* const, kArity>;
+  template <class K>
+  static constexpr bool kIs = std::derived_from<std::remove_cvref_t<decltype(P::kind)>, K>;
 
   static auto spread(InputList inputs, const auto& function) {
     if constexpr (kArity == kAnyArity) {
@@ -38,7 +40,8 @@ class PrimitiveOf final : public Primitive {
   }
 
   static auto run(const P& op, InputList inputs) {
-    const Unrecorded unrecorded;
+    // The commonest ops call nothing but a kernel, and are spared the guard.
+    [[maybe_unused]] const std::conditional_t<kIs<kinds::Elementwise>, std::false_type, Unrecorded> unrecorded{};
     return spread(inputs, [&](const auto&... each) { return op.run(each...); });
   }
 
@@ -74,9 +77,6 @@ class PrimitiveOf final : public Primitive {
   }
 
  private:
-  template <class K>
-  static constexpr bool kIs = std::derived_from<std::remove_cvref_t<decltype(P::kind)>, K>;
-
   static std::size_t results_among(std::size_t values) {
     return std::same_as<decltype(run(std::declval<P>(), std::declval<InputList>())), Values> ? values : 1;
   }

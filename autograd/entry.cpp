@@ -6,14 +6,6 @@
 namespace backtape {
 namespace detail {
 
-void Entry::save(Reads reads, Inputs inputs, std::span<const Tensor> values) {
-  for (reads_ = reads; reads != 0; reads &= reads - 1, ++saved_count_) {
-    const std::size_t bit = std::countr_zero(reads);
-    const Tensor& x = bit < kFirstValueBit ? *inputs[bit] : values[bit - kFirstValueBit];
-    x.defined() ? new (room()) Saved(x) : new (room()) Saved();
-  }
-}
-
 void Entry::destroy(Entry* entry) {
   // Destroying an entry releases its inputs. They queue up here, so a long chain needs no recursion.
   constinit thread_local Entry* queue = nullptr;

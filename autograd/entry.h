@@ -64,7 +64,6 @@ class Entry : public Counted {
  private:
   /// There are few, and std::popcount is a call where the processor's instruction cannot be assumed.
   static std::size_t count_bits(unsigned bits) { return bits == 0 ? 0 : 1 + count_bits(bits & (bits - 1)); }
-  void save(Reads reads, Inputs inputs, std::span<const Tensor> values);
   std::span<Saved> saved() { return {reinterpret_cast<Saved*>(outputs().data() + output_count_), saved_count_}; }
 
   Reads reads_ = 0;
@@ -114,7 +113,12 @@ template <std::size_t kArity>
   for (std::size_t i = 0; i < result_count; ++i) new (outputs + i) Output(values[i].impl());
 
   // Results are saved before they are tied to the entry, which would otherwise own itself.
-  if (reads != 0) entry->save(static_cast<Reads>(reads), inputs, values);
+  entry->reads_ = static_cast<Reads>(reads);
+  for (auto* room = static_cast<Saved*>(entry->room()); reads != 0; reads &= reads - 1, ++entry->saved_count_) {
+    const std::size_t bit = std::countr_zero(reads);
+    const Tensor& x = bit < kFirstValueBit ? *inputs[bit] : values[bit - kFirstValueBit];
+    x.defined() ? new (room++) Saved(x) : new (room++) Saved();
+  }
   for (std::uint32_t i = 0; i < result_count; ++i) {
     TensorImpl& result = values[i].impl();
     if (!is_floating(result.dtype)) continue;

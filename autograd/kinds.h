@@ -31,7 +31,8 @@ void differentiate_composition(const Primitive& op, ReverseStep& step);
 
 namespace kinds {
 
-/// Gives `partial(input, g, call)`: g times the result's slope by that input. The inputs broadcast.
+/// Gives `partial(input, g, call)`: g times the result's slope by that input. The inputs broadcast, and
+/// `run` calls kernels, not ops.
 struct Elementwise : Kind {
   using Kind::Kind;
   static void backward(const auto& op, const Primitive& /*self*/, ReverseStep& step) {

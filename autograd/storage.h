@@ -35,7 +35,14 @@ inline void mark_changed(const Tensor& x) { x.impl().storage->version.fetch_add(
 void begin_change(const Tensor& x);
 
 /// Whether no other handle, view or saved value can reach x's elements.
-bool is_sole_owner(const Tensor& x);
+inline bool is_sole_owner(const Tensor& x) {
+  const TensorImpl& impl = x.impl();
+  if (impl.references.load(std::memory_order_acquire) > 1 || impl.storage->borrowed) return false;
+  // A view of a tensor that is otherwise gone shares the storage with that base alone, and a wrapper with its value.
+  if (impl.base && !impl.base.unique()) return false;
+  if (impl.wrapper) return impl.wrapper.unique();
+  return impl.storage->references.load(std::memory_order_acquire) == (impl.base ? 2 : 1);
+}
 
 inline bool share_storage(const Tensor& a, const Tensor& b) {
   return a.defined() && b.defined() && a.impl().storage.get() == b.impl().storage.get();

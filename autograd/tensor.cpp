@@ -40,14 +40,16 @@ Tensor make_tensor(Args&&... arguments) {
 
 }  // namespace
 
-void destroy(Counted* object, std::type_identity<Lifeline> /*type*/) { pool::destroy(static_cast<Lifeline*>(object)); }
+void destroy(Counted* object, std::type_identity<StorageLifetime> /*type*/) {
+  pool::destroy(static_cast<StorageLifetime*>(object));
+}
 void destroy(Counted* object, std::type_identity<TensorImpl> /*type*/) {
   pool::destroy(static_cast<TensorImpl*>(object));
 }
 
 void destroy(Counted* object, std::type_identity<Storage> /*type*/) {
   auto* const storage = static_cast<Storage*>(object);
-  if (const Ref own(storage->lifeline.load(std::memory_order_relaxed)); own) own->has_ended = true;
+  if (const Ref own(storage->lifetime.load(std::memory_order_relaxed)); own) own->has_ended = true;
   pool::destroy(storage, storage->block_bytes);
 }
 
@@ -109,30 +111,21 @@ Tensor alias(const Tensor& x, const Shape& shape, const Shape& strides, int64_t 
 }
 
 void stand_in_for_view(const Tensor& copy, const Tensor& x) {
-  std::atomic<Lifeline*>& lifeline = x.impl().storage->lifeline;
-  if (lifeline.load() == nullptr) {
-    Ref fresh(new (pool::allocate(sizeof(Lifeline))) Lifeline);
-    if (Lifeline* none = nullptr; lifeline.compare_exchange_strong(none, fresh.get())) fresh.release();
+  std::atomic<StorageLifetime*>& lifetime = x.impl().storage->lifetime;
+  if (lifetime.load() == nullptr) {
+    Ref fresh(new (pool::allocate(sizeof(StorageLifetime))) StorageLifetime);
+    if (StorageLifetime* none = nullptr; lifetime.compare_exchange_strong(none, fresh.get())) fresh.release();
   }
-  copy.impl().storage->original = Ref<Lifeline>::share(lifeline.load());
+  copy.impl().storage->original = Ref<StorageLifetime>::share(lifetime.load());
 }
 
 void begin_change(const Tensor& x) {
-  const Ref<Lifeline>& original = x.impl().storage->original;
+  const Ref<StorageLifetime>& original = x.impl().storage->original;
   require(!original || original->has_ended,
           "this {} tensor is a copy, where PyTorch would have a view, so the change would not reach the tensor that it "
           "came from. Change that one, as in w.copy_(values.reshape(w.shape())), or clone() this one",
           x.shape());
   mark_changed(x);
-}
-
-bool is_sole_owner(const Tensor& x) {
-  const TensorImpl& impl = x.impl();
-  if (impl.references.load(std::memory_order_acquire) > 1 || impl.storage->borrowed) return false;
-  // A view of a tensor that is otherwise gone shares the storage with that base alone, and a wrapper with its value.
-  if (impl.base && !impl.base.unique()) return false;
-  if (impl.wrapper) return impl.wrapper.unique();
-  return impl.storage->references.load(std::memory_order_acquire) == (impl.base ? 2 : 1);
 }
 
 }  // namespace detail

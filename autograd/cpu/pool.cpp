@@ -128,7 +128,7 @@ void close_thread_cache() {
   std::free(std::exchange(cache.scratch, nullptr));
 }
 
-// A child has none of the other threads, so none of them may hold the lock as it is made.
+// After fork the child has only this thread, so no other may hold the lock at that moment.
 [[gnu::constructor]] void guard_against_fork() {
   const auto unlock = [] { shared().mutex().unlock(); };
   platform::around_fork([] { shared().mutex().lock(); }, unlock, unlock);

@@ -70,8 +70,8 @@ bool multiply_by_column(DType type, const Product& p) {
   multiply(type, {.m = 1,
                   .n = p.m,
                   .k = p.k,
-                  .a = p.b.turned(),
-                  .b = p.a.turned(),
+                  .a = p.b.transposed(),
+                  .b = p.a.transposed(),
                   .c = {p.c.data, p.m},
                   .accumulates = p.accumulates});
   return true;

@@ -61,7 +61,7 @@ bool is_contiguous(const Block& block, int64_t rows, int64_t columns) {
 /// One row of blocks whose columns are adjacent.
 void map_row(const Map& function, std::span<const Array> arrays, int64_t columns,
              const std::array<Block, kMaxArrays>& blocks, int64_t row) {
-  std::array<Run, kMaxArrays> runs{};
+  std::array<Contiguous, kMaxArrays> runs{};
   for (size_t i = 0; i < arrays.size(); ++i) {
     const DType type = arrays[i].type;
     runs[i] = {static_cast<std::byte*>(blocks[i].data) + row * blocks[i].row_stride * element_size(type), type};

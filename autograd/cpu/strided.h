@@ -27,13 +27,14 @@ struct Map {
 inline constexpr int kMaxArrays = 4;
 
 /// Adjacent elements.
-struct Run {
+struct Contiguous {
   std::byte* data;
   DType type;
 };
 
 /// Computes `count` elements of runs[0] from the others. Inlined, a small call is little more than the kernel's.
-[[gnu::always_inline]] inline void map_contiguous(const Map& function, int64_t count, std::span<const Run> runs) {
+[[gnu::always_inline]] inline void map_contiguous(const Map& function, int64_t count,
+                                                  std::span<const Contiguous> runs) {
   const auto compute = [&](int64_t begin, int64_t end) __attribute__((always_inline)) {
     void* starts[kMaxArrays];
     for (size_t i = 0; i < runs.size(); ++i) starts[i] = runs[i].data + begin * element_size(runs[i].type);

@@ -25,7 +25,7 @@ const char* missing_feature([[maybe_unused]] const bool* used) {
   return nullptr;
 }
 
-// A child would wait for ever if another thread was choosing the table as it was made.
+// If another thread was choosing the table during a fork, the child would wait for it for ever.
 [[gnu::constructor]] void choose_before_fork() {
   const auto choose = [] {
     try {

@@ -29,7 +29,7 @@ struct Block {
   int64_t row_stride = 0;
   int64_t column_stride = 1;
 
-  Block turned() const { return {data, column_stride, row_stride}; }
+  Block transposed() const { return {data, column_stride, row_stride}; }
 };
 
 /// c[m, n] = a[m, k] b[k, n] + bias[n].
@@ -141,7 +141,7 @@ struct Kernels {
                         void* slopes) = nullptr;
 
   /// out[c] = Σ over the runs i of run i's [c] times factors[i, c].
-  void (*weigh_runs)(const Runs& runs, const void* factors, void* out) = nullptr;
+  void (*weighted_sum)(const Runs& runs, const void* factors, void* out) = nullptr;
   /// Run i gains terms[i], times `factor` element by element if that is set.
   void (*add_to_runs)(const Runs& runs, const void* terms, const void* factor) = nullptr;
   /// One image. `taps` numbers each winner's place in its window, in the element type.

@@ -125,7 +125,7 @@ class alignas(128) Worker {
         asleep_.store(false);
       }
       if (!claim(State::Running)) continue;
-      // The closure points into the caller's frame, and each line of that is far away. Fetch them at once.
+      // The closure points into the caller's frame, which is in another core's cache. Fetch its lines in parallel.
       for (int64_t at = -256; at < 512; at += 64) __builtin_prefetch(static_cast<const char*>(share_.closure) + at);
       if (share_.float_mode != float_mode) platform::set_float_mode(float_mode = share_.float_mode);
       error_ = share_.run();

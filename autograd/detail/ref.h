@@ -13,12 +13,12 @@ struct Counted {
 
 // The types that a Ref can own. It needs only their names.
 class Entry;
-struct Lifeline;
+struct StorageLifetime;
 struct Storage;
 struct TensorImpl;
 struct Wrapper;
 void destroy(Counted* object, std::type_identity<Entry> type);
-void destroy(Counted* object, std::type_identity<Lifeline> type);
+void destroy(Counted* object, std::type_identity<StorageLifetime> type);
 void destroy(Counted* object, std::type_identity<Storage> type);
 void destroy(Counted* object, std::type_identity<TensorImpl> type);
 void destroy(Counted* object, std::type_identity<Wrapper> type);

@@ -8,7 +8,7 @@
 namespace backtape::detail {
 
 /// Tells whether a storage still exists, without keeping its memory.
-struct Lifeline : Counted {
+struct StorageLifetime : Counted {
   std::atomic<bool> has_ended{false};
 };
 
@@ -17,10 +17,10 @@ struct Storage : Counted {
   std::atomic<std::uint32_t> version{0};  // counts the changes in place
   std::uint64_t id = 0;                   // unlike the address, never reused
   std::size_t block_bytes = 0;
-  bool borrowed = false;  // the elements are the caller's, not in this block
-  bool picked = false;    // a copy that indexing by a tensor made
-  std::atomic<Lifeline*> lifeline{nullptr};
-  Ref<Lifeline> original;  // set in a copy where PyTorch would have a view
+  bool borrowed = false;         // the elements are the caller's, not in this block
+  bool is_indexed_copy = false;  // a copy that indexing by a tensor made
+  std::atomic<StorageLifetime*> lifetime{nullptr};
+  Ref<StorageLifetime> original;  // set in a copy where PyTorch would have a view
 };
 
 /// One output of one tape entry.

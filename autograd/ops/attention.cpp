@@ -36,8 +36,8 @@ class Head {
         scratch_((2 * band_ + width_ + value_width_) * all.keys() * int64_t{sizeof(T)}),
         weights_(static_cast<T*>(scratch_.data())),
         slopes_(weights_ + band_ * all.keys()),
-        turned_keys_(slopes_ + band_ * all.keys()),
-        turned_values_(turned_keys_ + width_ * all.keys()) {}
+        transposed_keys_(slopes_ + band_ * all.keys()),
+        transposed_values_(transposed_keys_ + width_ * all.keys()) {}
 
   void forward(int64_t head, const Tensor& result) {
     for_each_band(head, true, [&](int64_t first, int64_t rows, int64_t seen) {
@@ -52,7 +52,7 @@ class Head {
 
   /// The keys' and values' gradients start as zeros.
   void backward(int64_t head, const Tensor& grad, const std::array<Tensor, 3>& out) {
-    kernels_.copy(value_width_, all_.keys(), {turned_values_, all_.keys()}, rows_of(all_.value, head).turned());
+    kernels_.copy(value_width_, all_.keys(), {transposed_values_, all_.keys()}, rows_of(all_.value, head).transposed());
     for_each_band(head, !all_.weights.defined(), [&](int64_t first, int64_t rows, int64_t seen) {
       const Block upstream = rows_of(grad, head, first);
       kernels_.multiply({.m = seen,
@@ -66,7 +66,7 @@ class Head {
                          .n = seen,
                          .k = value_width_,
                          .a = upstream,
-                         .b = {turned_values_, all_.keys()},
+                         .b = {transposed_values_, all_.keys()},
                          .c = {slopes_, seen}});
       kernels_.softmax_gradient(rows, seen, slopes_, weights_, slopes_, false);
       scale(slopes_, rows * seen);
@@ -101,8 +101,8 @@ class Head {
   /// Calls `body(first query, queries, keys that they see)` with their weights ready.
   void for_each_band(int64_t head, bool computes_weights, const auto& body) {
     if (computes_weights) {
-      kernels_.copy(width_, all_.keys(), {turned_keys_, all_.keys()}, rows_of(all_.key, head).turned());
-      scale(turned_keys_, width_ * all_.keys());
+      kernels_.copy(width_, all_.keys(), {transposed_keys_, all_.keys()}, rows_of(all_.key, head).transposed());
+      scale(transposed_keys_, width_ * all_.keys());
     }
     for (int64_t first = 0; first < all_.queries(); first += band_) {
       const int64_t rows = std::min(band_, all_.queries() - first);
@@ -119,18 +119,18 @@ class Head {
                        .n = seen,
                        .k = width_,
                        .a = rows_of(all_.query, head, first),
-                       .b = {turned_keys_, all_.keys()},
+                       .b = {transposed_keys_, all_.keys()},
                        .c = {weights_, seen},
                        .accumulates = all_.bias.defined()});
-    std::uint64_t blind = 0;  // a bit for each row
+    std::uint64_t fully_masked = 0;  // a bit for each row
     for (int64_t r = 0; r < rows; ++r) {
       T* const row = weights_ + r * seen;
       if (all_.causal) std::fill(row + std::min(first + r + 1, seen), row + seen, -INFINITY);
-      blind |= std::uint64_t{std::all_of(row, row + seen, [](T score) { return score == -INFINITY; })} << r;
+      fully_masked |= std::uint64_t{std::all_of(row, row + seen, [](T score) { return score == -INFINITY; })} << r;
     }
     kernels_.softmax(rows, seen, weights_, weights_, false);
-    for (int64_t r = 0; blind >> r != 0; ++r) {
-      if ((blind >> r & 1) != 0) std::fill_n(weights_ + r * seen, seen, 0);
+    for (int64_t r = 0; fully_masked >> r != 0; ++r) {
+      if ((fully_masked >> r & 1) != 0) std::fill_n(weights_ + r * seen, seen, 0);
     }
   }
 
@@ -142,8 +142,8 @@ class Head {
   kernels::Scratch scratch_;
   T* weights_;
   T* slopes_;
-  T* turned_keys_;
-  T* turned_values_;
+  T* transposed_keys_;
+  T* transposed_values_;
 };
 
 /// Calls `body(head object, its number)` for each head.
@@ -194,8 +194,8 @@ struct Attention {
     Tensor scores = matmul(query, key.mT()) * scale;
     if (bias.defined()) scores = scores + bias;
     if (causal) scores = masked_fill(scores, arange(key.size(-2)) > arange(query.size(-2)).unsqueeze(1), -INFINITY);
-    const Tensor blind = all(scores == -INFINITY, -1, true);
-    return matmul(dropout(where(blind, 0, softmax(where(blind, 0, scores), -1)), dropout_p), value);
+    const Tensor fully_masked = all(scores == -INFINITY, -1, true);
+    return matmul(dropout(where(fully_masked, 0, softmax(where(fully_masked, 0, scores), -1)), dropout_p), value);
   }
 };
 

@@ -38,7 +38,8 @@ class Convolution {
       parallel_for(std::ssize(windows), out.numel() * depth() / 4, [&](int64_t begin, int64_t end) {
         for (int64_t i = begin; i < end; ++i) {
           std::byte* const pixel = at(out, i * outputs());
-          kernels::of(type).weigh_runs({at(images, windows[i]), taps.data(), depth(), outputs()}, data(factors), pixel);
+          kernels::of(type).weighted_sum({at(images, windows[i]), taps.data(), depth(), outputs()}, data(factors),
+                                         pixel);
           if (bias.defined()) add(outputs(), pixel, std::array<const void*, 2>{pixel, data(addend)}.data(), 0);
         }
       });
@@ -75,7 +76,7 @@ class Convolution {
           const int64_t first = task / depth() * kStretch;
           const kernels::Runs runs{at(images, taps[task % depth()]), &windows[first],
                                    std::min(kStretch, std::ssize(windows) - first), outputs()};
-          kernels::of(type).weigh_runs(runs, at(upstream, first * outputs()), at(partials, task * outputs()));
+          kernels::of(type).weighted_sum(runs, at(upstream, first * outputs()), at(partials, task * outputs()));
         }
       });
       kernels::reduce(kernels::Reduction::Sum, type, 1, stretches, out.numel(), data(partials), data(out));

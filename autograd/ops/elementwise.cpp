@@ -93,11 +93,13 @@ struct Clamp {
   bool is_differentiated;
 
   std::array<Tensor, 2> run(const Tensor& x) const {
+    using kernels::Binary;
     const DType type = x.dtype();
-    Tensor y = low && high ? map(type, {kernels::of(type).clamp}, x, full({}, *low, type), full({}, *high, type))
-               : low       ? maximum(x, *low)
-                           : minimum(x, high.value_or(0));
-    Tensor is_inside = is_differentiated ? x == y : Tensor();
+    const kernels::Kernels& table = kernels::of(type);
+    const Tensor bound = full({}, low ? *low : high.value_or(0), type);
+    Tensor y = low && high ? map(type, {table.clamp}, x, bound, full({}, *high, type))
+                           : map(type, {table.binary[low ? Binary::Maximum : Binary::Minimum]}, x, bound);
+    Tensor is_inside = is_differentiated ? map(kBool, {table.binary[Binary::Eq]}, x, y) : Tensor();
     return {std::move(y), std::move(is_inside)};
   }
   static Tensor partial(size_t /*input*/, const Tensor& g, const Call& call) { return where(call.value(1), g, 0); }

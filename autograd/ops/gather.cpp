@@ -279,19 +279,19 @@ struct Nonzero {
     for (int64_t i = 0; i < mask.numel(); next += static_cast<int>(flags[i++])) *next = i;
     if (x.dim() == 1) return alias(places, {count, 1}, {1, 1});
     Tensor result = allocate({count, x.dim()}, kInt64);
-    // The coordinates move on like an odometer, which divides only when a wheel overflows.
+    // Each place adds its distance to the last coordinate, and carries only where that overflows.
     const Shape& sizes = x.shape();
-    Shape wheels = Shape::filled(x.dim(), 0);
+    Shape coordinates = Shape::filled(x.dim(), 0);
     auto* out = data<int64_t>(result);
     int64_t reached = 0;
     for (const int64_t place : places.span<int64_t>().first(x.dim() > 0 ? count : 0)) {
-      wheels.back() += place - std::exchange(reached, place);
+      coordinates.back() += place - std::exchange(reached, place);
       for (int64_t axis = sizes.size() - 1; axis >= 0; --axis) {
-        if (wheels[axis] >= sizes[axis]) {
-          wheels[axis - 1] += wheels[axis] / sizes[axis];
-          wheels[axis] %= sizes[axis];
+        if (coordinates[axis] >= sizes[axis]) {
+          coordinates[axis - 1] += coordinates[axis] / sizes[axis];
+          coordinates[axis] %= sizes[axis];
         }
-        out[axis] = wheels[axis];
+        out[axis] = coordinates[axis];
       }
       out += sizes.size();
     }

@@ -94,7 +94,7 @@ Tensor Tensor::operator[](std::initializer_list<Index> indices) const& {
   if (picks.empty()) return result;
   const bool is_view_in_pytorch = std::ranges::all_of(picks, [](const Pick& pick) { return pick.index.dim() == 0; });
   result = apply_picks(result, std::move(picks));
-  result.impl().storage->picked = true;
+  result.impl().storage->is_indexed_copy = true;
   if (is_view_in_pytorch) stand_in_for_view(result, *this);
   return result;
 }

@@ -88,8 +88,8 @@ void require_view(const Tensor& temporary) {
 }
 
 /// `x.clone().fill_(1)` is of use, and `x[rows].fill_(1)` is a mistake.
-const Tensor& unless_picked(const Tensor& temporary, const char* name, Location where) {
-  if (temporary.impl().storage->picked) {
+const Tensor& unless_indexed_copy(const Tensor& temporary, const char* name, Location where) {
+  if (temporary.impl().storage->is_indexed_copy) {
     const OpScope scope(name, where);
     require_view(temporary);
   }
@@ -133,14 +133,14 @@ Tensor Tensor::masked_fill_(const Tensor& mask, Scalar value, Location where) co
 }
 
 Tensor Tensor::copy_(const Operand& values) const&& {
-  return unless_picked(*this, "copy_", values.where).copy_(values);
+  return unless_indexed_copy(*this, "copy_", values.where).copy_(values);
 }
 Tensor Tensor::fill_(Scalar value, Location where) const&& {
-  return unless_picked(*this, "fill_", where).fill_(value, where);
+  return unless_indexed_copy(*this, "fill_", where).fill_(value, where);
 }
-Tensor Tensor::zero_(Location where) const&& { return unless_picked(*this, "zero_", where).zero_(where); }
+Tensor Tensor::zero_(Location where) const&& { return unless_indexed_copy(*this, "zero_", where).zero_(where); }
 Tensor Tensor::masked_fill_(const Tensor& mask, Scalar value, Location where) const&& {
-  return unless_picked(*this, "masked_fill_", where).masked_fill_(mask, value, where);
+  return unless_indexed_copy(*this, "masked_fill_", where).masked_fill_(mask, value, where);
 }
 
 void Tensor::operator=(const Operand& values) && {  // NOLINT(misc-unconventional-assign-operator)

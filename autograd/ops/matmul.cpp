@@ -69,7 +69,7 @@ struct Affine {
                                   .n = weight.size(0),
                                   .k = x.size(1),
                                   .a = matrix_of(x),
-                                  .b = matrix_of(weight).turned(),
+                                  .b = matrix_of(weight).transposed(),
                                   .c = matrix_of(result),
                                   .bias = bias.defined() ? data(addend) : nullptr});
     return result;

@@ -199,7 +199,7 @@ Tensor multinomial(const Input& weights, int64_t count, bool replacement, Genera
   dispatch(Check{fmt::format("a row of {} has fewer than {} weights above 0", weights.shape(), needed)},
            sum(exact > 0, -1) >= needed);
   if (!replacement) {
-    // Each index runs a race at the rate of its weight; the first to finish are a sample.
+    // The Gumbel top-k trick: the largest log-weights plus Gumbel noise are a sample without replacement.
     return topk(log(exact) - log(-log(rand_like(exact, generator) + 0x1p-55)), count).indices;
   }
   const auto pick = [count, &generator](const Tensor& totals) {

@@ -87,7 +87,7 @@ struct TopK {
         if (above(a.first, b.first)) return largest;
         return above(b.first, a.first) ? !largest : a.second < b.second;
       };
-      // Candidates gather until there are twice too many; then the worse half goes, and sets the bar.
+      // Collect about 2k candidates, then keep the best k. The worst of those is a threshold for later elements.
       pool::Vector<Item> items;
       const int64_t capacity = std::min(std::ssize(row), 2 * k + 16);
       items.reserve(static_cast<size_t>(capacity));

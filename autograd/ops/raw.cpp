@@ -32,7 +32,8 @@ void copy_into(const Tensor& to, const Tensor& from) {
 }
 
 void add_into(const Tensor& total, const Tensor& term) {
-  map_into(total, {kernels::of(total.dtype()).binary[kernels::Binary::Add]}, total, term);
+  const kernels::Map add{kernels::of(total.dtype()).binary[kernels::Binary::Add]};
+  map_into(total, add, term.shape() == total.shape(), total, term);
 }
 
 Tensor safe_from(const Tensor& target, const Tensor& values) {

@@ -20,7 +20,7 @@ template <class... Each>
   if (!have_its_shape || function.kernel == nullptr || !(out.is_contiguous() && ... && inputs.is_contiguous())) {
     return map_strided(out, function, std::array<const Tensor*, sizeof...(Each)>{&inputs...});
   }
-  const kernels::Run runs[] = {{data(out), out.dtype()}, {data(inputs), inputs.dtype()}...};
+  const kernels::Contiguous runs[] = {{data(out), out.dtype()}, {data(inputs), inputs.dtype()}...};
   kernels::map_contiguous(function, out.numel(), runs);
 }
 

@@ -23,8 +23,10 @@ ValueAnd<Tensors> vjp(const TensorFunction& function, const Tensors& inputs, con
 ValueAnd<Tensor> vjp(const TensorFunction& function, const Tensor& input, const Tensor& v);
 
 /// J v, for a v in the shape of the inputs. It is one forward pass, which records nothing for its own sake.
-ValueAnd<Tensor> jvp(const TensorFunction& function, const Tensors& inputs, const Tensors& v);
-ValueAnd<Tensor> jvp(const TensorFunction& function, const Tensor& input, const Tensor& v);
+ValueAnd<Tensor> jvp(const TensorFunction& function, const Tensors& inputs, const Tensors& v,
+                     Location where = Location::current());
+ValueAnd<Tensor> jvp(const TensorFunction& function, const Tensor& input, const Tensor& v,
+                     Location where = Location::current());
 
 /// H v, for a function with one element.
 ValueAnd<Tensors> hvp(const TensorFunction& function, const Tensors& inputs, const Tensors& v);

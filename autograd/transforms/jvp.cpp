@@ -1,12 +1,8 @@
 // Forward mode. A tensor wraps its value and its tangent, and each primitive's kind gives its results' tangents.
 
-#include <backtape/autograd/entry.h>
 #include <backtape/autograd/ops/factories.h>
-#include <backtape/autograd/storage.h>
+#include <backtape/autograd/ops/raw.h>
 #include <backtape/autograd/transforms/functional.h>
-#include <backtape/autograd/wrapper.h>
-
-#include <algorithm>
 
 namespace backtape {
 namespace {
@@ -36,6 +32,7 @@ class ForwardMode final : public Transform {
     Values found = op.tangents({op, inputs, tangents, values});
     for (size_t i = 0; i < found.size(); ++i) {
       if (!is_floating(values[i].dtype())) continue;
+      if (context.observer != nullptr) notify_produced(found[i]);
       // A write into a view writes the tangent too, so tangents may share memory only where their values do.
       const bool are_views = share_storage(values[i], inputs[0]) && share_storage(found[i], tangents[0]);
       values[i] = wrap(std::move(values[i]), are_views || is_sole_owner(found[i]) ? found[i] : found[i].clone());
@@ -55,27 +52,29 @@ class ForwardMode final : public Transform {
 
 }  // namespace
 
-ValueAnd<Tensor> jvp(const TensorFunction& function, const Tensors& inputs, const Tensors& v) {
+ValueAnd<Tensor> jvp(const TensorFunction& function, const Tensors& inputs, const Tensors& v, Location where) {
   require_alike("jvp", inputs, v);
   const auto transform = std::make_shared<ForwardMode>();
   Tensors arguments;
   for (size_t i = 0; i < inputs.size(); ++i) {
-    require(is_floating(inputs[i].dtype()), "jvp: input {} is {}, not a float tensor", i, inputs[i].dtype());
+    const OpScope scope("jvp", where);
+    require_floating(inputs[i]);
     arguments.push_back(transform->argument(inputs[i], v[i].to(inputs[i].dtype())));
   }
-  Tensor output;
-  {
-    const Transform::Scope scope(*transform);
+  const Tensor output = [&] {
+    const Transform::Scope running(*transform);
     const Tensor given = function(arguments);
-    output = given.reshape(given.shape());  // refuses an outdated view, and peels off inner transforms
-  }
+    // An op refuses an outdated view, and peels off the wrappers of transforms that have ended.
+    const OpScope scope("jvp", where);
+    return given.clone();
+  }();
   const Wrapper* const wrapper = transform->unwrap(output);
-  const Tensor value = wrapper != nullptr ? wrapper->value : output;
-  return {value, wrapper != nullptr ? wrapper->tangent.clone() : zeros_like(value)};
+  return wrapper != nullptr ? ValueAnd<Tensor>{wrapper->value, wrapper->tangent}
+                            : ValueAnd<Tensor>{output, zeros_like(output)};
 }
 
-ValueAnd<Tensor> jvp(const TensorFunction& function, const Tensor& input, const Tensor& v) {
-  return jvp(function, Tensors{input}, Tensors{v});
+ValueAnd<Tensor> jvp(const TensorFunction& function, const Tensor& input, const Tensor& v, Location where) {
+  return jvp(function, Tensors{input}, Tensors{v}, where);
 }
 
 }  // namespace backtape

@@ -147,6 +147,12 @@ TEST(ForwardMode, ATensorThatEscapesIsItsValue) {
   EXPECT_MATCH(grad(sum(kept), x), tensor({0, 6}));
 }
 
+TEST(ForwardMode, AnAnomalyGuardNamesTheOpWhoseTangentIsNotFinite) {
+  const AnomalyGuard guard;
+  EXPECT_THAT(error_of([] { slope([](const Tensor& x) { return sqrt(x) + 1; }, at(0)); }),
+              testing::ContainsRegex("^sqrt: there is infinity.*forward_mode_test"));
+}
+
 TEST(Transforms, RefuseTheirTensorsOnAnotherThread) {
   std::string message;
   slope([&](const Tensor& x) { return std::thread([&] { message = error_of([&] { exp(x); }); }).join(), x; }, at(1));

@@ -5,7 +5,7 @@
 namespace backtape::kernels::BACKTAPE_ISA {
 namespace {
 
-/// Turns a patch of 128 bits by one vector of `Tag`. Each half of a wide vector is turned on its own.
+/// Transposes a patch of 128 bits by one vector of `Tag`, each half of a wide vector on its own.
 template <class Tag, class T>
 HWY_INLINE void transpose_patch(const T* from, int64_t from_stride, T* to, int64_t to_stride) {
   constexpr int kSide = 16 / sizeof(T);

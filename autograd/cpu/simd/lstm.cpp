@@ -7,7 +7,7 @@ namespace {
 /// number too; they give a place that can be read or assigned to.
 template <class T, class Body>
 HWY_INLINE void for_each_unit(const LstmStep& step, const Body& body) {
-  struct Place {
+  struct OutputRef {
     T* at;
     int64_t lanes;
     Pack<T> operator*() const { return Pack<T>::load(at, lanes); }
@@ -15,9 +15,9 @@ HWY_INLINE void for_each_unit(const LstmStep& step, const Body& body) {
   };
   for (int64_t row = 0; row < step.rows; ++row) {
     for_each_pack<T>(step.hidden, [&](int64_t i, int64_t lanes) {
-      body([&](void* array) { return Place{static_cast<T*>(array) + row * step.hidden + i, lanes}; },
+      body([&](void* array) { return OutputRef{static_cast<T*>(array) + row * step.hidden + i, lanes}; },
            [&](void* array, int gate) {
-             return Place{static_cast<T*>(array) + (4 * row + gate) * step.hidden + i, lanes};
+             return OutputRef{static_cast<T*>(array) + (4 * row + gate) * step.hidden + i, lanes};
            });
     });
   }

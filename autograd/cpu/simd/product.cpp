@@ -132,12 +132,12 @@ class Multiplier {
     tiles.c_step = p_.c.row_stride;
     tiles.addend_step = is_first ? 0 : tiles.c_step;
     for (int64_t row = 0, rows = 0; row < p_.m; row += rows * tiles.count) {
-      // The last two strips share their rows evenly, since a very low tile waits on its own sums.
+      // The last two strips share their rows evenly, since a tile of very few rows is bound by latency.
       const int64_t left = p_.m - row;
       rows = left > full_rows && left < 2 * full_rows ? (left + 1) / 2 : smaller(left, full_rows);
       tiles.count = left < 2 * full_rows ? 1 + static_cast<int>(left == 2 * rows && !skips)
                                          : smaller(most_strips, (left - (left % rows == 0 ? 0 : rows)) / rows);
-      aim_at_a(tiles, row, rows, depths.begin);
+      point_at_a(tiles, row, rows, depths.begin);
       if (skips) marks.find(tiles.a, rows * tiles.count, depths.size, p_.a);
       if (packs_a) pack_a(tiles, rows, static_cast<T*>(packed_a.data()));
       for (int64_t j = 0; j < columns.size; j += panel_width_) {
@@ -153,7 +153,7 @@ class Multiplier {
     }
   }
 
-  void aim_at_a(Tiles<T>& tiles, int64_t row, int64_t rows, int64_t depth) const {
+  void point_at_a(Tiles<T>& tiles, int64_t row, int64_t rows, int64_t depth) const {
     tiles.a = static_cast<const T*>(p_.a.data);
     if (p_.row_offsets != nullptr) {
       tiles.row_offsets = p_.row_offsets + row;

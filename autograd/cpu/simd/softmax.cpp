@@ -17,25 +17,25 @@ class ShortRows {
   HWY_INLINE void transform(int64_t rows, const T* in, T* out, const Body& body) {
     for (int64_t first = 0; first < rows; first += kRows) {
       const int64_t height = smaller(kRows, rows - first);
-      for (int64_t c = 0; c < columns_; ++c) P(0).store(turned_[c] + (height - 1) / P::kLanes * P::kLanes);
-      copy_block<T>(columns_, height, {turned_, kRows}, {const_cast<T*>(in) + first * columns_, 1, columns_});
+      for (int64_t c = 0; c < columns_; ++c) P(0).store(transposed_[c] + (height - 1) / P::kLanes * P::kLanes);
+      copy_block<T>(columns_, height, {transposed_, kRows}, {const_cast<T*>(in) + first * columns_, 1, columns_});
       for (at_ = 0; at_ < height; at_ += P::kLanes) {
         peak_ = -INFINITY;
         for (int64_t c = 0; c < columns_; ++c) peak_ = quick_max(peak_, column(c));
         body(first + at_, smaller(P::kLanes, height - at_));
       }
-      copy_block<T>(height, columns_, {out + first * columns_, columns_}, {turned_, 1, kRows});
+      copy_block<T>(height, columns_, {out + first * columns_, columns_}, {transposed_, 1, kRows});
     }
   }
 
-  HWY_INLINE P column(int64_t c) const { return P::load(turned_[c] + at_); }
-  HWY_INLINE P less_peak(int64_t c) const { return column(c) - peak_; }
-  HWY_INLINE void set(int64_t c, P values) { values.store(turned_[c] + at_); }
+  HWY_INLINE P column(int64_t c) const { return P::load(transposed_[c] + at_); }
+  HWY_INLINE P minus_peak(int64_t c) const { return column(c) - peak_; }
+  HWY_INLINE void set(int64_t c, P values) { values.store(transposed_[c] + at_); }
 
  private:
   static constexpr int64_t kRows = 64;
   P peak_;
-  T turned_[kColumnLimit][kRows];
+  T transposed_[kColumnLimit][kRows];
   int64_t columns_;
   int64_t at_ = 0;
 };
@@ -43,18 +43,18 @@ class ShortRows {
 template <class T>
 HWY_INLINE void softmax_of_short(int64_t rows, int64_t columns, const T* in, T* out, bool logarithm) {
   using P = Pack<T>;
-  ShortRows<T> turned(columns);
-  turned.transform(rows, in, out, [&](int64_t, int64_t) {
+  ShortRows<T> transposed(columns);
+  transposed.transform(rows, in, out, [&](int64_t, int64_t) {
     P sum = 0;
     for (int64_t c = 0; c < columns; ++c) {
-      const P shifted = turned.less_peak(c);
+      const P shifted = transposed.minus_peak(c);
       const P power = bounded_exp(shifted);
-      turned.set(c, logarithm ? shifted : power);
+      transposed.set(c, logarithm ? shifted : power);
       sum = sum + power;
     }
     const P amount = logarithm ? log(sum) : 1 / sum;
     for (int64_t c = 0; c < columns; ++c)
-      turned.set(c, logarithm ? turned.column(c) - amount : turned.column(c) * amount);
+      transposed.set(c, logarithm ? transposed.column(c) - amount : transposed.column(c) * amount);
   });
 }
 
@@ -63,8 +63,8 @@ template <class T>
 HWY_INLINE void cross_entropy_of_short(int64_t rows, int64_t columns, const T* in, const int64_t* labels, T* losses,
                                        T* slopes) {
   using P = Pack<T>;
-  ShortRows<T> turned(columns);
-  turned.transform(rows, in, slopes, [&](int64_t first, int64_t lanes) {
+  ShortRows<T> transposed(columns);
+  transposed.transform(rows, in, slopes, [&](int64_t first, int64_t lanes) {
     int32_t narrowed[P::kLanes] = {};
     for (int64_t r = 0; r < lanes; ++r) narrowed[r] = static_cast<int32_t>(labels[first + r]);
     const P label = P::from_integers(hn::LoadU(hn::Rebind<int32_t, typename P::Tag>(), narrowed));
@@ -73,9 +73,9 @@ HWY_INLINE void cross_entropy_of_short(int64_t rows, int64_t columns, const T* i
     P sum = 0;
     P number = 0;
     for (int64_t c = 0; c < columns; ++c, number = number + 1) {
-      const P shifted = turned.less_peak(c);
+      const P shifted = transposed.minus_peak(c);
       const P power = bounded_exp(shifted);
-      turned.set(c, power);
+      transposed.set(c, power);
       picked = where(label == number, shifted, picked);
       others = others + where(label == number, 0, power);
       sum = sum + power;
@@ -83,7 +83,7 @@ HWY_INLINE void cross_entropy_of_short(int64_t rows, int64_t columns, const T* i
     const P scale = 1 / sum;
     number = 0;
     for (int64_t c = 0; c < columns; ++c, number = number + 1) {
-      turned.set(c, where(label == number, -others, turned.column(c)) * scale);
+      transposed.set(c, where(label == number, -others, transposed.column(c)) * scale);
     }
     (log(sum) - picked).store(losses + first, lanes);
   });

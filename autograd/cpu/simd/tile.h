@@ -56,7 +56,7 @@ HWY_INLINE void add_terms(const Tiles<T>& tiles, int64_t strip, Pack<T> (&sums)[
   const auto add_term = [&](int64_t k) {
     const int64_t offset = kWalk == Walk::Indexed ? tiles.depth_offsets[k] : k * tiles.a_step;
     const T* const b = tiles.b + k * tiles.b_step;
-    // The shorter side of the tile waits in registers while the longer one passes by.
+    // The shorter side's operands stay in registers, and the longer side's are loaded one at a time.
     constexpr bool kHoldsA = kRows < kVectors;
     P held[kHoldsA ? kRows : kVectors];
     const auto from_a = [&](int r) { return P::splat(a[r][offset]); };

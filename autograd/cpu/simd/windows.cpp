@@ -9,15 +9,15 @@ namespace backtape::kernels::BACKTAPE_ISA {
 namespace {
 
 template <class T>
-void weigh_runs(const Runs& runs, const void* factors, void* out) {
+void weighted_sum(const Runs& runs, const void* factors, void* out) {
   using P = Pack<T>;
   const auto [data, offsets, count, width] = runs;
   if (count > 512) {  // adding stretches, and then halves, keeps a long float32 sum accurate
     const Scratch rest(width * int64_t{sizeof(T)});
     const int64_t half = count / 2;
-    weigh_runs<T>({data, offsets, half, width}, factors, out);
-    weigh_runs<T>({data, offsets + half, count - half, width}, static_cast<const T*>(factors) + half * width,
-                  rest.data());
+    weighted_sum<T>({data, offsets, half, width}, factors, out);
+    weighted_sum<T>({data, offsets + half, count - half, width}, static_cast<const T*>(factors) + half * width,
+                    rest.data());
     for (int64_t c = 0; c < width; ++c) static_cast<T*>(out)[c] += static_cast<const T*>(rest.data())[c];
     return;
   }
@@ -59,8 +59,8 @@ void add_to_runs(const Runs& runs, const void* terms, const void* factor) {
 }
 
 /// The taps of one window that lie inside the image, along one axis.
-struct Reach {
-  Reach(const Window& window, int axis, int64_t position)
+struct TapRange {
+  TapRange(const Window& window, int axis, int64_t position)
       : start(position * window.stride[axis] - window.padding[axis]), end(window.kernel[axis]) {
     while (start + begin * window.dilation[axis] < 0) ++begin;
     while (start + (end - 1) * window.dilation[axis] >= window.image[axis]) --end;
@@ -75,9 +75,9 @@ struct Reach {
 template <class T, class Body>
 HWY_INLINE void for_each_window(const Window w, const Body& body) {
   for (int64_t y = 0, at = 0; y < w.result[0]; ++y) {
-    const Reach down(w, 0, y);
+    const TapRange down(w, 0, y);
     for (int64_t x = 0; x < w.result[1]; ++x, at += w.channels) {
-      const Reach across(w, 1, x);
+      const TapRange across(w, 1, x);
       for_each_pack<T>(w.channels, [&](int64_t c, int64_t lanes) {
         body(at + c, lanes, [&](const auto& visit) {
           for (int64_t i = down.begin; i < down.end; ++i) {
@@ -125,7 +125,7 @@ template <class T>
 
 template <class T>
 void add_windows_for(Kernels& kernels) {
-  kernels.weigh_runs = weigh_runs<T>;
+  kernels.weighted_sum = weighted_sum<T>;
   kernels.add_to_runs = add_to_runs<T>;
   kernels.max_pool = max_pool<T>;
   kernels.max_pool_gradient = max_pool_gradient<T>;
