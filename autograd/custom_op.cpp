@@ -49,7 +49,9 @@ struct UserForward {
 
 void detail::record_user_op(const char* name, std::span<Tensor> results, Inputs inputs, UserRule rule) {
   const auto call = std::allocate_shared<UserCall>(pool::Allocator<UserCall>());
-  *call = {.name = name, .rule = rule, .may_hold_slopes = rule.holds_data};
+  call->name = name;
+  call->may_hold_slopes = rule.holds_data;
+  call->rule = std::move(rule);
   for (const Tensor* x : inputs) {
     if (!x->defined()) continue;
     call->input_storages.push_back(x->impl().storage->id);

@@ -22,7 +22,8 @@ class [[nodiscard]] Unrecorded {
 inline constexpr std::size_t kAnyArity = std::dynamic_extent;
 
 /// The struct P as a Primitive. Its `run` takes kArity tensors. It gives a Tensor, an array of one result and its
-/// residuals, or Values that are all results. Each is a handle that nothing else holds.
+/// residuals, or Values that are all results. Each is a handle that nothing else holds. P may also have
+/// `locate`, and `keep(inputs, results)`, which is called on the copy that the tape holds.
 template <class P, std::size_t kArity>
 class PrimitiveOf final : public Primitive {
   using InputList = std::span<const Tensor* const, kArity>;
@@ -49,6 +50,7 @@ class PrimitiveOf final : public Primitive {
   static std::span<Tensor> as_span(std::span<Tensor> values) { return values; }
 
  public:
+  // NOLINTNEXTLINE(modernize-pass-by-value): most are plain data, which would be copied twice
   explicit PrimitiveOf(const P& op) : op_(op) {}
 
   static auto apply(const P& op, InputList inputs) {

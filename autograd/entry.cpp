@@ -108,9 +108,14 @@ void Tensor::retain_grad() const {
 }
 
 HookHandle Tensor::register_hook(Hook hook) const {
+  require(hook != nullptr, "register_hook: the function is empty");
   auto& hooks = detail::make_state(*this, "register_hook").hooks;
   if (hooks.size() == hooks.capacity()) std::erase_if(hooks, [](const auto& other) { return !*other; });
-  return HookHandle(hooks.emplace_back(std::make_shared<Hook>(std::move(hook))));
+  // Each call holds the one function, which may keep state, or remove itself.
+  const auto call = [shared = std::make_shared<Hook>(std::move(hook))](const Tensor& gradient) {
+    return (*shared)(gradient);
+  };
+  return HookHandle(hooks.emplace_back(std::make_shared<Hook>(call)));
 }
 
 void* Tensor::attachment(const std::type_info& type, std::shared_ptr<void> (*make)()) const {

@@ -157,6 +157,7 @@ void announce(std::span<const Tensor> results, Inputs inputs);
   std::uint64_t latest = 0;
   for (const Tensor* x : inputs) latest = std::max(latest, x->defined() ? x->impl().detached_at : 0);
   for (const Tensor& result : results) {
+    // NOLINTNEXTLINE(readability-use-std-min-max): a constant's result may be an input that other threads read
     if (latest > result.impl().detached_at) result.impl().detached_at = latest;
   }
 }

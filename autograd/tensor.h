@@ -103,7 +103,9 @@ class Tensor {
   template <Number T = double>
   T item() const {
     require(numel() == 1, "item: the tensor has the shape {}, not one element", shape());
-    return with_type(dtype(), [this]<class Stored>() { return static_cast<T>(*data_ptr<Stored>()); });
+    return with_type(dtype(), [first = data_ptr()]<class Stored>() {
+      return static_cast<T>(*reinterpret_cast<const Stored*>(first));
+    });
   }
   /// The elements of a contiguous tensor of type T, without a copy. They live as long as the tensor,
   /// which must therefore have a name.

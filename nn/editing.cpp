@@ -15,8 +15,7 @@ Module& Module::find_submodule(const std::string& path) {
 }
 
 void Module::require_other_type_fits(const Module& child) const {
-  // References to the old child remain. Its tensors are taken away, so that a call of its `forward` cannot go
-  // unnoticed.
+  // References to the old child remain. Only the loss of its weights makes a call of its `forward` fail.
   require(child.is_layer_ && !child.is_emptied_ && !child.slots().empty(),
           "replace: outside a Sequential, another type can replace only a layer that has weights, and {} is {}",
           child.path(), child.is_emptied_ ? "moved from; pass on its clone() instead" : child.describe());
@@ -34,14 +33,15 @@ void Module::retire_slots(Module& keeper, const Tensor& successor) {
 Module& Module::give_way_to(std::unique_ptr<Module> fresh) {
   require(parent_ != nullptr, "replace: the path must name a module below this one");
   Module& parent = *parent_;
-  const bool is_same_type = typeid(*this) == typeid(*fresh.get());
+  const Module& incoming = *fresh;
+  const bool is_same_type = typeid(*this) == typeid(incoming);
   if (!is_same_type) {
     require(fresh->call_ != nullptr, "replace: {} does not take one tensor to one tensor", fresh->describe());
     parent.require_other_type_fits(*this);
   }
-  const Tensors incoming = fresh->parameters();
-  const auto trained = std::ranges::find_if(incoming, &Tensor::requires_grad);
-  retire_slots(parent, trained != incoming.end() ? *trained : Tensor());
+  const Tensors parameters = incoming.parameters();
+  const auto trained = std::ranges::find_if(parameters, &Tensor::requires_grad);
+  retire_slots(parent, trained != parameters.end() ? *trained : Tensor());
   if (fresh->training_ != training_) fresh->train(training_);
 
   auto& place = *std::ranges::find(parent.children_, this, &std::unique_ptr<Module>::get);
@@ -78,7 +78,9 @@ Tensor Module::run_hooks(const Tensor& input, Tensor output) const {
 void Module::require_plain_call() const {
   require(
       successor_ == nullptr && std::ranges::none_of(forward_hooks_, [](const auto& hook) { return *hook != nullptr; }),
-      "a forward hook needs a call from a tensor to a tensor, and a replacement of another type one with no more");
+      "{}",
+      successor_ != nullptr ? "it was replaced by another type, which takes one tensor and gives one"
+                            : "its forward hooks need a call from a tensor to a tensor");
 }
 
 }  // namespace backtape::nn

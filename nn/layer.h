@@ -108,7 +108,7 @@ class Layer : public Module {
         if constexpr (std::same_as<Returned, Tensor> && internal::starts_with_tensor<Args...>) {
           const Tensor input = std::get<0>(std::tie(arguments...));
           if (successor_ == nullptr) return run_hooks(input, self.forward(std::forward<Args>(arguments)...));
-          if (sizeof...(Args) == 1) return call(*successor_, input);
+          if (sizeof...(Args) == 1) return call_child(*successor_, input);
         }
         require_plain_call();
       }

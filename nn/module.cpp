@@ -96,10 +96,10 @@ Module& Module::adopt(std::string name, std::unique_ptr<Module> child) {
 }
 
 void Module::adopt_twins(const Module& other) {
-  for (const auto& child : other.children_) adopt(child->name_, child->twin());
+  for (const auto& child : other.children_) adopt(child->name_, child->rebuilt_twin());
 }
 
-std::unique_ptr<Module> Module::twin() const {
+std::unique_ptr<Module> Module::rebuilt_twin() const {
   std::unique_ptr<Module> twin = rebuilt();
   twin->rebuild_ = rebuild_;
   twin->call_ = call_;
@@ -317,7 +317,7 @@ std::unique_ptr<Module> clone_of(const Module& original, const Module::Rebuild& 
   const Generator before = default_generator();
   std::unique_ptr<Module> copy = rebuild ? rebuild() : original.rebuilt();
   for (const auto& [path, part] : original.named_modules()) {
-    if (part->move_into_ != nullptr && !path.empty()) copy->find_submodule(path).give_way_to(part->twin());
+    if (part->move_into_ != nullptr && !path.empty()) copy->find_submodule(path).give_way_to(part->rebuilt_twin());
   }
   default_generator() = before;
   copy_state(*copy, original);

@@ -94,7 +94,7 @@ class Module : protected virtual internal::ModuleEnd {
   /// Otherwise it must take one tensor to one tensor, and calls of the old one, as in `fc(x)`, go to it.
   template <std::derived_from<Module> M>
   M& replace(const std::string& path, M module) {
-    std::unique_ptr<M> fresh = owned(std::move(module));
+    std::unique_ptr<M> fresh = moved_to_heap(std::move(module));
     if constexpr (requires(const Input& x) { Tensor(fresh->forward(x)); }) make_callable(*fresh);
     fresh->Module::move_into_ = [](Module& place, Module& from) noexcept {
       M* const old = static_cast<M*>(&place);
@@ -106,11 +106,15 @@ class Module : protected virtual internal::ModuleEnd {
   /// Calls `hook(input, output)` after each `layer(input, ...)`. If it returns a Tensor, that becomes the output.
   template <std::invocable<const Tensor&, const Tensor&> Function>
   HookHandle register_forward_hook(Function hook) {
-    if constexpr (std::is_void_v<std::invoke_result_t<Function&, const Tensor&, const Tensor&>>) {
-      return add_forward_hook([hook](const Tensor& x, const Tensor& y) mutable { return hook(x, y), Tensor(); });
-    } else {
-      return add_forward_hook(std::move(hook));
-    }
+    // Each call holds the one function, which may keep state, or remove itself.
+    return add_forward_hook(
+        [shared = std::make_shared<Function>(std::move(hook))](const Tensor& x, const Tensor& y) -> Tensor {
+          if constexpr (std::is_void_v<decltype((*shared)(x, y))>) {
+            return (*shared)(x, y), Tensor();
+          } else {
+            return (*shared)(x, y);
+          }
+        });
   }
 
   /// The names that lead here from the outermost module, such as "blocks.0.fc1".
@@ -122,7 +126,7 @@ class Module : protected virtual internal::ModuleEnd {
   /// Takes a child over, and returns it.
   template <std::derived_from<Module> M>
   M& add(std::string name, M child) {
-    return static_cast<M&>(adopt(std::move(name), owned(std::move(child))));
+    return static_cast<M&>(adopt(std::move(name), moved_to_heap(std::move(child))));
   }
   /// Registers a tensor to train, or one that is only saved. Keep the result as a `Tensor&`, and assign to it to
   /// share another's.
@@ -144,7 +148,7 @@ class Module : protected virtual internal::ModuleEnd {
   /// Adds a rebuilt twin of each of the other's children.
   void adopt_twins(const Module& other);
   const std::vector<std::unique_ptr<Module>>& children() const { return children_; }
-  /// Lets `call` run a child whose type is forgotten.
+  /// Lets `call_child` run a child whose type is forgotten.
   template <class M>
   static void make_callable(M& child) {
     child.Module::call_ = [](Module& self, const Input& x) -> Tensor {
@@ -156,8 +160,8 @@ class Module : protected virtual internal::ModuleEnd {
       }
     };
   }
-  static Tensor call(Module& module, const Input& x) {
-    return module.successor_ != nullptr ? call(*module.successor_, x) : module.call_(module, x);
+  static Tensor call_child(Module& module, const Input& x) {
+    return module.successor_ != nullptr ? call_child(*module.successor_, x) : module.call_(module, x);
   }
   /// Throws unless a module of another type can take the child's place.
   virtual void require_other_type_fits(const Module& child) const;
@@ -168,14 +172,14 @@ class Module : protected virtual internal::ModuleEnd {
   using ForwardHook = std::function<Tensor(const Tensor& input, const Tensor& output)>;
 
   template <class M>
-  static std::unique_ptr<M> owned(M module) {
+  static std::unique_ptr<M> moved_to_heap(M module) {
     auto on_heap = std::make_unique<M>(std::move(module));
     if constexpr (HasNoSettings<M>) {
       if (!on_heap->Module::rebuild_) on_heap->Module::rebuild_ = [] { return std::make_unique<M>(); };
     }
     return on_heap;
   }
-  std::unique_ptr<Module> twin() const;
+  std::unique_ptr<Module> rebuilt_twin() const;
   Module& find_submodule(const std::string& path);
   Module& give_way_to(std::unique_ptr<Module> fresh);
   void retire_slots(Module& keeper, const Tensor& successor);

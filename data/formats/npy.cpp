@@ -104,7 +104,7 @@ Tensor parse_npy(const Tensor& bytes) {
           "the 'fortran_order' in its header is damaged");
   const auto offset = static_cast<int64_t>(start + length);
   const bool is_text = encoding.kind == Encoding::Unicode || encoding.kind == Encoding::Bytes;
-  const Tensor array = is_text ? decode_text(bytes, offset, encoding, shape) : decode(bytes, offset, encoding, shape);
+  Tensor array = is_text ? decode_text(bytes, offset, encoding, shape) : decode(bytes, offset, encoding, shape);
   if (!is_fortran) return array;
   Shape order;
   Shape stored;

@@ -11,11 +11,11 @@ Module& Sequential::child_at(int64_t index) const {
   return *children()[index < 0 ? index + size() : index];
 }
 
-Tensor Sequential::forward(const Input& x, int64_t index) { return call(child_at(index), x); }
+Tensor Sequential::forward(const Input& x, int64_t index) { return call_child(child_at(index), x); }
 
 Tensor Sequential::forward(const Input& x) {
   Tensor value = x;
-  for (size_t i = 0; i < children().size(); ++i) value = call(*children()[i], {value, x.where});
+  for (size_t i = 0; i < children().size(); ++i) value = call_child(*children()[i], {value, x.where});
   return value;
 }
 

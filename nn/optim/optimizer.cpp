@@ -35,7 +35,8 @@ constexpr double ParamGroup::* kSavedSettings[] = {&ParamGroup::lr,       &Param
 Tensor saved_name(const std::string& name) {
   constexpr std::string_view kNumbered[] = {"sgd", "rmsprop", "adam", "adamw"};
   const auto* const found = std::ranges::find(kNumbered, name);
-  return found != std::end(kNumbered) ? tensor(found - kNumbered) : tensor(name);
+  return found != std::end(kNumbered) ? tensor(found - kNumbered)
+                                      : tensor(std::vector<std::uint8_t>(name.begin(), name.end()));
 }
 
 /// Each parameter's rank and sizes.

@@ -62,8 +62,14 @@ constexpr Nesting kNestings[] = {
     [](const TensorFunction& f, const Tensor& x) { return forward_slope(forward_slope(f))(x); },
     [](const TensorFunction& f, const Tensor& x) { return forward_slope(reverse_slope(f))(x); },
     [](const TensorFunction& f, const Tensor& x) { return reverse_slope(forward_slope(f))(x); },
-    [](const TensorFunction& f, const Tensor& x) { return NoGradGuard(), forward_slope(forward_slope(f))(x); },
-    [](const TensorFunction& f, const Tensor& x) { return NoGradGuard(), forward_slope(reverse_slope(f))(x); }};
+    [](const TensorFunction& f, const Tensor& x) {
+      const NoGradGuard no_grad;
+      return forward_slope(forward_slope(f))(x);
+    },
+    [](const TensorFunction& f, const Tensor& x) {
+      const NoGradGuard no_grad;
+      return forward_slope(reverse_slope(f))(x);
+    }};
 
 TEST(UsersOps, ARuleThatLeavesTheTapeGivesTheRightDerivativeOrThrows) {
   const Tensor x = tensor({1.0}, kFloat64);

@@ -110,6 +110,15 @@ TEST(ForwardHooks, SeeOrReplaceTheOutputUntilRemoved) {
   EXPECT_MATCH(model(x), plain);
 }
 
+TEST(Hooks, KeepTheirOwnStateFromCallToCall) {
+  const auto counting = [calls = 0](const auto&... tensors) mutable { return Tensors{tensors...}.back() * ++calls; };
+  Identity layer;
+  layer.register_forward_hook(counting);
+  const Tensor x = leaf(1.0);
+  x.register_hook(counting);
+  for (const int expected : {1, 4, 9}) EXPECT_EQ(grad(layer(x), x).item(), expected);
+}
+
 TEST(ForwardHooks, AreNeverSkipped) {
   struct Plain : Module {
     static Tensor forward(const Tensor& x) { return x; }
