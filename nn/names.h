@@ -4,7 +4,6 @@
 
 #include <backtape/autograd/error.h>
 
-#include <algorithm>
 #include <cctype>
 #include <string>
 
@@ -13,10 +12,11 @@ namespace backtape::nn {
 /// The entry whose lower-case `name` matches in any letter case; otherwise an error that lists the names.
 template <class Entry, std::size_t kCount>
 const Entry& find_by_name(const Entry (&table)[kCount], std::string_view name, std::string_view kind) {
-  const auto lower = [](unsigned char letter) { return std::tolower(letter); };
+  std::string lower;
+  for (const char letter : name) lower += static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
   std::string known;
   for (const Entry& entry : table) {
-    if (std::ranges::equal(std::string_view(entry.name), name, {}, {}, lower)) return entry;
+    if (entry.name == lower) return entry;
     known += (known.empty() ? "" : ", ") + std::string(entry.name);
   }
   fail("there is no {} named \"{}\"; choose from {}", kind, name, known);

@@ -3,7 +3,6 @@
 #include <backtape/autograd/tensor.h>
 
 #include <optional>
-#include <ranges>
 
 namespace backtape {
 
@@ -45,10 +44,9 @@ Tensor linspace(double first, double last, int64_t count, DType type = kFloat32)
 Tensor eye(int64_t size, DType type = kFloat32);
 
 /// A 1-D copy of a vector, span or other sized range. The element type carries over; integers become int64.
-template <std::ranges::sized_range Range>
-  requires Number<std::ranges::range_value_t<Range>>
+template <class Range, Number Value = std::iter_value_t<decltype(std::begin(std::declval<const Range&>()))>>
 Tensor tensor(const Range& values) {
-  Tensor result = empty({std::ranges::size(values)}, dtype_of<std::ranges::range_value_t<Range>>);
+  Tensor result = empty({std::size(values)}, dtype_of<Value>);
   with_type(result.dtype(), [&]<class T>() {
     T* element = result.mutable_data_ptr<T>();
     for (const auto value : values) *element++ = static_cast<T>(value);

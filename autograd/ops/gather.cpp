@@ -261,7 +261,9 @@ struct OneHot {
 
   Tensor run(const Tensor& labels) const {
     Tensor result = zeros(labels.shape().inserted(labels.dim(), classes), kInt64);
-    for (int64_t i = 0; i < labels.numel(); ++i) data<int64_t>(result)[i * classes + data<int64_t>(labels)[i]] = 1;
+    auto* row = data<int64_t>(result);
+    for (const int64_t width = classes; const int64_t label : labels.span<int64_t>())
+      std::exchange(row, row + width)[label] = 1;
     return result;
   }
 };

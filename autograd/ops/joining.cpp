@@ -73,7 +73,8 @@ struct Pad {
       if (end - begin < shape[axis]) inside = slice(inside, axis, begin, end);
       shape[axis] += before[axis] + after[axis];
     }
-    const Tensor elements = row_major_copy(value.expand({shape.numel()}));
+    const Tensor elements =
+        with_type(x.dtype(), [&]<class T>() { return full({shape.numel()}, *data<T>(value), x.dtype()); });
     const Shape strides = strides_in_order(shape, memory_order(x.shape(), x.strides()));
     int64_t offset = 0;
     for (int64_t axis = 0; axis < x.dim(); ++axis) offset += std::max<int64_t>(before[axis], 0) * strides[axis];
