@@ -1,3 +1,4 @@
+#include <backtape/autograd/ops/factories.h>
 #include <backtape/data/encoding.h>
 #include <backtape/data/files.h>
 #include <backtape/data/safetensors.h>

@@ -1,3 +1,4 @@
+#include <backtape/autograd/ops/factories.h>
 #include <backtape/data/formats/gzip.h>
 #include <backtape/data/formats/zip.h>
 
