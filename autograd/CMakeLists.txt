@@ -11,7 +11,7 @@ endforeach()
 list(JOIN highway_version . highway_version)
 backtape_require(Highway 1.0.3 "${highway_version}")
 
-backtape_glob(sources *.cpp ops/*.cpp transforms/*.cpp tools/*.cpp cpu/*.cpp)
+backtape_glob(sources *.cpp ops/*.cpp transforms/*.cpp compiler/*.cpp tools/*.cpp cpu/*.cpp)
 backtape_library(autograd ${sources})
 target_link_libraries(backtape_autograd PUBLIC fmt::fmt PRIVATE Threads::Threads)
 if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND NOT BACKTAPE_SANITIZE)

@@ -2,6 +2,7 @@
 // except to drop a used rule or to fill a `grad`.
 
 #include <backtape/autograd/backward.h>
+#include <backtape/autograd/compiler/trace.h>
 #include <backtape/autograd/entry.h>
 #include <backtape/autograd/ops/arithmetic.h>
 #include <backtape/autograd/ops/factories.h>
@@ -12,7 +13,7 @@
 
 #include <algorithm>
 #include <map>
-#include <set>
+#include <unordered_set>
 
 namespace backtape {
 namespace detail {
@@ -36,7 +37,6 @@ struct OutputRef {
 template <class Value>
 using OutputMap = std::map<OutputRef, Value, std::less<>, pool::Allocator<std::pair<const OutputRef, Value>>>;
 using Gradients = OutputMap<Tensor>;
-using OutputSet = std::set<OutputRef, std::less<>, pool::Allocator<OutputRef>>;
 
 const Shape& shape_of(const Edge& edge) { return edge.entry->outputs()[edge.output].shape; }
 
@@ -126,21 +126,23 @@ class Sweep final : public ReverseStep {
   /// Collects these inputs' gradients instead of filling `grad`s, and skips entries that lead to none.
   void restrict_to(const std::vector<Tensor>& inputs) {
     restricted_ = true;
-    std::uint64_t lowest = UINT64_MAX;
     for (const Tensor& input : inputs) {
-      lowest = std::min(lowest, wanted_.try_emplace(OutputRef(input.impl().edge)).first->first.position);
+      if (input.defined())
+        lowest_ = std::min(lowest_, wanted_.try_emplace(OutputRef(input.impl().edge)).first->first.position);
     }
-    OutputSet reachable;
-    for (const Edge& root : roots_) reachable.emplace(root.entry.get(), 0);
-    for (const OutputRef& place : reachable) {  // inputs sort after their users, so the loop meets them too
-      for (const Edge& edge : place.entry->inputs()) {
-        if (edge.entry && edge.entry->position > lowest) reachable.emplace(edge.entry.get(), 0);
-      }
-    }
-    for (auto place = reachable.rbegin(); place != reachable.rend(); ++place) {
-      if (std::ranges::any_of(place->entry->inputs(), [this](const Edge& edge) { return leads_on(edge); })) {
-        useful_.insert(*place);
-      }
+    if (!wanted_.empty()) highest_ = wanted_.begin()->first.position;
+    const auto is_dead_end = [this](Entry& entry) {
+      return std::ranges::none_of(entry.inputs(), [this](const Edge& edge) { return leads_on(edge); });
+    };
+    // Mostly every entry leads on, which one pass shows. Otherwise a second finds all that do not, inputs first.
+    pool::Vector<Entry*> entries;
+    std::size_t up_to_last_dead_end = 0;
+    for_each_entry(roots_, lowest_, [&](Entry& entry) {
+      entries.push_back(&entry);
+      if (is_dead_end(entry)) up_to_last_dead_end = entries.size();
+    });
+    for (std::size_t i = up_to_last_dead_end; i-- > 0;) {
+      if (is_dead_end(*entries[i])) dead_ends_.insert(entries[i]);
     }
   }
 
@@ -162,7 +164,7 @@ class Sweep final : public ReverseStep {
         grads_[output] = pending_.take_first();
         if (restricted_ || entry_->outputs()[output].state) finish(OutputRef(entry_, output), grads_[output]);
       } while (outputs > 1 && !pending_.empty() && pending_.first().entry == entry_);
-      if (!entry_->is_leaf() && (!restricted_ || useful_.contains(OutputRef(entry_, 0)))) run_rule();
+      if (!entry_->is_leaf() && (!restricted_ || is_useful(*entry_))) run_rule();
       for (Tensor& used : grads_) used = Tensor();
     }
     for (const auto& work : afterwards) work();
@@ -224,8 +226,12 @@ class Sweep final : public ReverseStep {
     return !restricted_ || leads_to_a_wanted_one(edge);
   }
   [[gnu::noinline]] bool leads_to_a_wanted_one(const Edge& edge) const {
-    return wanted_.contains(OutputRef(edge)) || useful_.contains(OutputRef(edge.entry.get(), 0));
+    return is_useful(*edge.entry.get()) || is_wanted(OutputRef(edge));
   }
+  bool is_useful(const Entry& entry) const {
+    return entry.position > lowest_ && (dead_ends_.empty() || !dead_ends_.contains(&entry));
+  }
+  bool is_wanted(const OutputRef& place) const { return place.position <= highest_ && wanted_.contains(place); }
 
   /// Called once an output's gradient is complete.
   void finish(const OutputRef& place, Tensor& gradient) {
@@ -233,7 +239,7 @@ class Sweep final : public ReverseStep {
       for (std::size_t i = 0; i < state->hooks.size(); ++i) run_hook(*state->hooks[i], gradient);
       if (fills(*state)) add_to_grad(state->grad, gradient);
     }
-    if (restricted_ && wanted_.contains(place)) wanted_[place] = gradient;
+    if (restricted_ && is_wanted(place)) wanted_[place] = gradient;
   }
 
   static void run_hook(const Hook& registered, Tensor& gradient) {
@@ -290,6 +296,8 @@ class Sweep final : public ReverseStep {
     result.impl().detached_at = 0;
   }
 
+  bool has_grad(std::size_t result) const override { return grads_[result].defined(); }
+
   const Tensor& grad(std::size_t result) override {
     require(result < grads_.size(), "the op has no result {}", result);
     if (!grads_[result].defined()) {
@@ -330,35 +338,43 @@ class Sweep final : public ReverseStep {
 
   bool restricted_ = false;
   Gradients wanted_;
-  OutputSet useful_;
+  std::uint64_t lowest_ = UINT64_MAX;  // the positions of those
+  std::uint64_t highest_ = 0;
+  std::unordered_set<const Entry*, std::hash<const Entry*>, std::equal_to<>, pool::Allocator<const Entry*>> dead_ends_;
 };
 
-/// Names errors as an OpScope does, without counting the whole sweep as one op.
-void check_as(const char* name, Location where, const auto& checks) {
-  const Override unobserved(context.observer, nullptr);
-  const OpScope scope(name, where);
-  checks();
+}  // namespace
+
+Tensors gradients_if_any(const Tensors& outputs, const Tensors& inputs, const Tensors& upstream, bool create_graph) {
+  Sweep sweep(create_graph, create_graph);
+  for (std::size_t i = 0; i < outputs.size(); ++i) sweep.seed(outputs[i], upstream[i]);
+  sweep.restrict_to(inputs);
+  sweep.run();
+  Tensors gradients;
+  for (const Tensor& input : inputs) gradients.push_back(input.defined() ? sweep.gradient_of(input) : input);
+  return gradients;
 }
 
-}  // namespace
 }  // namespace detail
 
 void Tensor::backward(BackwardOptions options, Location where) const { backward(Tensor(), options, where); }
 
 void Tensor::backward(const Tensor& upstream, BackwardOptions options, Location where) const {
+  detail::refuse_if_isolated("backward", where, "use grad(output, inputs)");
   detail::Sweep sweep(options.retain_graph, false);
-  detail::check_as("backward", where, [&] { sweep.seed(*this, upstream); });
+  detail::with_caller("backward", where, [&] { sweep.seed(*this, upstream); });
   sweep.run();
 }
 
 std::vector<Tensor> grad(const std::vector<Tensor>& outputs, const std::vector<Tensor>& inputs,
                          const std::vector<Tensor>& upstream, GradOptions options, Location where) {
   detail::Sweep sweep(options.retain_graph.value_or(options.create_graph), options.create_graph);
-  detail::check_as("grad", where, [&] {
+  detail::with_caller("grad", where, [&] {
     require(upstream.empty() || upstream.size() == outputs.size(), "{} outputs have {} upstream gradients",
             outputs.size(), upstream.size());
     for (std::size_t i = 0; i < inputs.size(); ++i) {
       require(inputs[i].requires_grad(), "input {} does not require a gradient; call requires_grad_() on it first", i);
+      if (is_transforming()) detail::note_gradient_by(inputs[i]);
     }
     for (std::size_t i = 0; i < outputs.size(); ++i) {
       if (options.allow_unused && !detail::needs_gradient(outputs[i])) continue;
@@ -369,13 +385,14 @@ std::vector<Tensor> grad(const std::vector<Tensor>& outputs, const std::vector<T
   sweep.run();
 
   std::vector<Tensor> gradients;
-  detail::check_as("grad", where, [&] {
+  detail::with_caller("grad", where, [&] {
     for (const Tensor& input : inputs) {
       const Tensor& found = sweep.gradient_of(input);
       require(found.defined() || options.allow_unused,
               "the outputs do not depend on input {}; {{.allow_unused = true}} gives zeros for it", gradients.size());
       // Two inputs can be handed one buffer, and the caller may change either gradient in place.
-      gradients.push_back(!found.defined() ? zeros_like(input) : detail::is_writable(found) ? found : found.clone());
+      const bool is_own = found.defined() && detail::is_sole_owner(found) && detail::is_dense(found);
+      gradients.push_back(is_own ? found : found.defined() ? found.clone() : zeros_like(input));
     }
   });
   return gradients;

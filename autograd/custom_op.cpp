@@ -1,5 +1,6 @@
 #include <backtape/autograd/custom_op.h>
 #include <backtape/autograd/dispatch.h>
+#include <backtape/autograd/ops/factories.h>
 #include <backtape/autograd/rule_audit.h>
 #include <backtape/autograd/storage.h>
 
@@ -45,6 +46,33 @@ struct UserForward {
   }
 };
 
+using UserBackward = std::function<Tensors(const Tensor&, const Tensors&, const Tensor&)>;
+
+/// A backward function that reads raw memory is called on plain tensors, as the forward one is.
+Tensors gradients_from(const char* name, const UserBackward& backward, BackwardStep& step, const Tensors& inputs,
+                       const Tensor& result) {
+  try {
+    // It may change its gradient in place before it fails.
+    return backward(is_hidden(step.grad()) ? step.grad().clone() : step.grad(), inputs, result);
+  } catch (const UnreadableError&) {
+    Tensors all = inputs;
+    all.insert(all.end(), {result, step.grad()});
+    Tensors gradients(inputs.size());
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      const auto one = [backward, i](const Tensors& plain) {
+        const Tensor gradient = backward(plain.back().clone(), {plain.begin(), plain.end() - 2}, plain.end()[-2]).at(i);
+        return gradient.defined() ? gradient : zeros_like(plain[i]);
+      };
+      if (!step.needs(i)) continue;
+      pool::Vector<const Tensor*> read = addresses_of(all);
+      const Tensor gradient = dispatch(UserForward{name, one}, Inputs(read));
+      read.insert(read.begin(), &gradient);
+      gradients[i] = refusing_derivatives(name, read);
+    }
+    return gradients;
+  }
+}
+
 }  // namespace
 
 void detail::record_user_op(const char* name, std::span<Tensor> results, Inputs inputs, UserRule rule) {
@@ -71,7 +99,11 @@ void detail::record_user_op(const char* name, std::span<Tensor> results, Inputs 
     result.impl().detached_at = 0;
     all.push_back(&result);
   }
-  std::ranges::move(dispatch(UserOp{name, call}, Inputs(all)), results.begin());
+  if (!is_transforming() || std::ranges::none_of(all, [](const Tensor* x) { return is_hidden(*x); })) {
+    std::ranges::move(dispatch(UserOp{name, call}, Inputs(all)), results.begin());
+  } else if (is_tracing() || std::ranges::any_of(inputs, [](const Tensor* x) { return is_tracked(*x); })) {
+    std::ranges::move(apply_with_traced_rule(*call, all), results.begin());
+  }
 }
 
 TensorFunction custom_op(const char* name, TensorFunction forward,
@@ -83,10 +115,10 @@ TensorFunction custom_op(const char* name, TensorFunction forward,
     Tensor result = dispatch(op, Inputs(addresses));
     std::vector<Saved> saved;
     for (const Tensor& x : inputs) saved.push_back(save(x));
-    record_many(name, {&result, 1}, addresses, [backward, saved, y = save(result)](BackwardStep& step) {
+    record_many(name, {&result, 1}, addresses, [name, backward, saved, y = save(result)](BackwardStep& step) {
       Tensors again;
       for (const Saved& x : saved) again.push_back(*x);
-      const Tensors gradients = backward(step.grad(), again, *y);
+      const Tensors gradients = gradients_from(name, backward, step, again, *y);
       require(gradients.size() == saved.size(), "{} inputs got {} gradients", saved.size(), gradients.size());
       for (size_t i = 0; i < saved.size(); ++i) step.give(i, gradients[i]);
     });

@@ -7,6 +7,7 @@
 #include <backtape/autograd/wrapper.h>
 
 #include <array>
+#include <tuple>
 
 namespace backtape::detail {
 
@@ -18,12 +19,30 @@ class [[nodiscard]] Unrecorded {
   Override<RuleAudit*> unaudited_{context.audit, nullptr};
 };
 
+/// Appends a number, or the numbers in a list, a tuple, an optional or a struct that gives its `attributes()`.
+template <class T>
+void append_attribute(Attributes& list, const T& value) {
+  if constexpr (Number<T> || std::is_enum_v<T>) {
+    list.push_back(static_cast<double>(value));
+  } else if constexpr (requires { value.attributes(); }) {
+    append_attribute(list, value.attributes());
+  } else if constexpr (requires { value.has_value(); }) {
+    value ? append_attribute(list, *value) : list.push_back(__builtin_nan(""));
+  } else if constexpr (requires { std::begin(value); }) {
+    for (const auto& item : value) append_attribute(list, item);
+    list.push_back(__builtin_inf());  // so that two lists do not run together
+  } else {
+    std::apply([&](const auto&... item) { (append_attribute(list, item), ...); }, value);
+  }
+}
+
 /// The arity of a primitive whose `run` takes its Inputs as a list.
 inline constexpr std::size_t kAnyArity = std::dynamic_extent;
 
 /// The struct P as a Primitive. Its `run` takes kArity tensors. It gives a Tensor, an array of one result and its
-/// residuals, or Values that are all results. Each is a handle that nothing else holds. P may also have
-/// `locate`, and `keep(inputs, results)`, which is called on the copy that the tape holds.
+/// residuals, or Values that are all results. Each is a handle that nothing else holds. If it has members, it ties
+/// them in `attributes()`. It may have any other function of Primitive; `pure()`, if it can write in place; and
+/// `keep(inputs, results)`, which is called on the copy that the tape holds.
 template <class P, std::size_t kArity>
 class PrimitiveOf final : public Primitive {
   using InputList = std::span<const Tensor* const, kArity>;
@@ -48,6 +67,10 @@ class PrimitiveOf final : public Primitive {
 
   static std::span<Tensor> as_span(Tensor& value) { return {&value, 1}; }
   static std::span<Tensor> as_span(std::span<Tensor> values) { return values; }
+  static Values as_values(auto values) {
+    if constexpr (std::same_as<decltype(values), Values>) return values;
+    return {std::make_move_iterator(as_span(values).begin()), std::make_move_iterator(as_span(values).end())};
+  }
 
  public:
   // NOLINTNEXTLINE(modernize-pass-by-value): most are plain data, which would be copied twice
@@ -60,22 +83,56 @@ class PrimitiveOf final : public Primitive {
     return values;
   }
 
+  const Kind& kind() const override { return op_.kind; }
+  Category category() const override { return op_.kind.kCategory; }
   std::size_t result_count(std::size_t values) const override { return results_among(values); }
   Values dispatch(Inputs inputs) const override {
-    auto values = apply(op_, InputList(inputs));
-    return {std::make_move_iterator(as_span(values).begin()), std::make_move_iterator(as_span(values).end())};
+    if (is_transforming() || any_wrapper(inputs)) return intercept(*this, inputs);
+    auto values = run(op_, InputList(inputs));
+    add_to_tape(op_, InputList(inputs), as_span(values));
+    return as_values(std::move(values));
   }
   void record(Inputs inputs, std::span<Tensor> values) const override { add_to_tape(op_, InputList(inputs), values); }
   void backward(ReverseStep& step) const override { op_.kind.backward(op_, *this, step); }
   Values tangents(const ForwardStep& step) const override { return op_.kind.tangents(op_, step); }
-  Tensor composed([[maybe_unused]] Inputs inputs) const override {
+  Values batch(const BatchStep& step) const override {
+    if constexpr (requires { op_.batch(step); }) {
+      return as_values(op_.batch(step));
+    } else if constexpr (requires { op_.batched(step.size); }) {
+      return batch_as(PrimitiveOf(op_.batched(step.size)), step);
+    } else {
+      return op_.kind.batch(step);
+    }
+  }
+  Values composed([[maybe_unused]] Inputs inputs) const override {
     if constexpr (kIs<kinds::Fused>)
-      return spread(InputList(inputs), [&](const auto&... x) { return op_.composed(x...); });
+      return as_values(spread(InputList(inputs), [&](const auto&... x) { return op_.composed(x...); }));
     return {};
   }
   bool locate([[maybe_unused]] Region& box, [[maybe_unused]] const Shape& input) const override {
     if constexpr (requires { op_.locate(box, input); }) return op_.locate(box, input);
     return false;
+  }
+  Generator* generator() const override {
+    if constexpr (requires { op_.generator(); }) return op_.generator();
+    return nullptr;
+  }
+
+  std::shared_ptr<const Primitive> copy() const override {
+    if constexpr (requires { op_.pure(); }) return std::make_shared<PrimitiveOf>(op_.pure());
+    return std::make_shared<PrimitiveOf>(op_);
+  }
+  bool append_attributes([[maybe_unused]] Attributes& list) const override {
+    if constexpr (requires { op_.attributes(); }) return append_attribute(list, op_), true;
+    return std::is_empty_v<P>;
+  }
+  std::optional<Formula> formula([[maybe_unused]] DType type) const override {
+    if constexpr (requires { op_.formula(type); }) return op_.formula(type);
+    return std::nullopt;
+  }
+  std::optional<Summation> summation() const override {
+    if constexpr (requires { op_.summation(); }) return op_.summation();
+    return std::nullopt;
   }
 
  private:

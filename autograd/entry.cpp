@@ -27,15 +27,32 @@ void destroy(Counted* object, std::type_identity<Entry> /*type*/) { Entry::destr
 
 std::vector<Entry*> entries_of(const Tensor& value) {
   if (!value.requires_grad()) return {};
-  std::vector<Entry*> entries = {value.impl().edge.entry.get()};
-  std::unordered_set<const Entry*> met;
-  for (size_t i = 0; i < entries.size(); ++i) {
-    for (const Edge& edge : entries[i]->inputs()) {
-      if (edge.entry && met.insert(edge.entry.get()).second) entries.push_back(edge.entry.get());
+  const Edge& root = value.impl().edge;
+  if (root.entry->is_leaf()) return {root.entry.get()};
+  std::vector<Entry*> inner;
+  for_each_entry({&root, 1}, 0, [&](Entry& entry) { inner.push_back(&entry); });
+  std::vector<Entry*> entries;
+  std::unordered_set<const Entry*> leaves;
+  for (Entry* entry : inner) {
+    for (const Edge& edge : entry->inputs()) {
+      if (edge.entry && edge.entry->is_leaf() && leaves.insert(edge.entry.get()).second)
+        entries.push_back(edge.entry.get());
     }
   }
-  std::ranges::stable_sort(entries, {}, &Entry::position);
+  entries.insert(entries.end(), inner.rbegin(), inner.rend());
   return entries;
+}
+
+bool depends_on(const Tensor& x, const Tensor& other) {
+  if (!x.requires_grad() || !other.requires_grad()) return false;
+  const Edge& wanted = other.impl().edge;
+  const auto is_wanted = [&](const Edge& edge) {
+    return edge.entry.get() == wanted.entry.get() && edge.output == wanted.output;
+  };
+  bool found = is_wanted(x.impl().edge);
+  for_each_entry({&x.impl().edge, 1}, wanted.entry->position,
+                 [&](Entry& entry) { found |= std::ranges::any_of(entry.inputs(), is_wanted); });
+  return found;
 }
 
 void share_history(const Tensor& to, const Tensor& from) {
@@ -86,12 +103,18 @@ Tensor Tensor::requires_grad_(bool wanted) const {
   return *this;
 }
 
-Tensor Tensor::grad() const {
+Tensor Tensor::grad(Location where) const {
+  if (is_transforming()) {
+    detail::with_caller("grad()", where, [] {
+      require(!detail::is_tracing(), "a compiled function cannot read it; pass it as an argument");
+    });
+  }
   const detail::GradState* state = detail::find_state(*this);
   return state != nullptr ? state->grad : Tensor();
 }
 
-void Tensor::set_grad(const Tensor& gradient) const {
+void Tensor::set_grad(const Tensor& gradient, Location where) const {
+  detail::refuse_if_isolated("set_grad", where, "return the gradient instead");
   if (!gradient.defined()) {
     if (detail::GradState* state = detail::find_state(*this)) state->grad = Tensor();
     return;
@@ -102,12 +125,14 @@ void Tensor::set_grad(const Tensor& gradient) const {
   detail::make_state(*this, "set_grad").grad = gradient.detach();
 }
 
-void Tensor::retain_grad() const {
+void Tensor::retain_grad(Location where) const {
+  detail::refuse_if_isolated("retain_grad", where, "use grad(output, inputs)");
   require(requires_grad(), "retain_grad: the tensor does not require a gradient");
   detail::make_state(*this, "retain_grad").keeps_grad = true;
 }
 
-HookHandle Tensor::register_hook(Hook hook) const {
+HookHandle Tensor::register_hook(Hook hook, Location where) const {
+  if (impl().wrapper && detail::is_hidden(*this)) detail::refuse_if_isolated("register_hook", where, "use custom_op");
   require(hook != nullptr, "register_hook: the function is empty");
   auto& hooks = detail::make_state(*this, "register_hook").hooks;
   if (hooks.size() == hooks.capacity()) std::erase_if(hooks, [](const auto& other) { return !*other; });

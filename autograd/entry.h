@@ -128,8 +128,31 @@ template <std::size_t kArity>
   return *entry;
 }
 
+/// Visits each entry above a position that the roots lead to, users before their inputs. That leaves out the leaves.
+void for_each_entry(std::span<const Edge> roots, std::uint64_t above, const auto& visit) {
+  // From the highest position down an entry's repeats come together, so no set of them all is needed.
+  pool::Vector<std::pair<std::uint64_t, Entry*>> heap;
+  const auto add = [&](const Edge& edge) {
+    if (!edge.entry || edge.entry->position <= above) return;
+    heap.emplace_back(edge.entry->position, edge.entry.get());
+    std::ranges::push_heap(heap);
+  };
+  std::ranges::for_each(roots, add);
+  for (const Entry* last = nullptr; !heap.empty();) {
+    std::ranges::pop_heap(heap);
+    Entry* const entry = heap.back().second;
+    heap.pop_back();
+    if (entry == std::exchange(last, entry)) continue;
+    std::ranges::for_each(entry->inputs(), add);
+    visit(*entry);
+  }
+}
+
 /// Every entry that the value depends on, inputs before their users.
 std::vector<Entry*> entries_of(const Tensor& value);
+
+/// Whether x's history is that of `other`, or goes through it.
+bool depends_on(const Tensor& x, const Tensor& other);
 
 /// Gives `to` the same history.
 void share_history(const Tensor& to, const Tensor& from);

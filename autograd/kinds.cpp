@@ -101,11 +101,16 @@ void differentiate_composition(const Primitive& op, ReverseStep& step) {
   Tensors wanted;
   for (size_t i = 0; i < step.input_count(); ++i) {
     Tensor& input = inputs.emplace_back(step.input(i));
-    // Views stand in for the inputs, which may be one tensor twice or depend on each other.
-    if (step.needs(i)) wanted.push_back(input = input.reshape(input.shape()));
+    // Stand-ins, since the inputs may be one tensor twice or depend on each other.
+    if (step.needs(i)) wanted.push_back(input = differentiable_stand_in(input));
   }
-  const Tensors gradients =
-      grad({op.composed(addresses_of(inputs))}, wanted, {step.grad()}, {.create_graph = was_recording}, {});
+  Tensors outputs;
+  Tensors upstream;
+  for (size_t i = 0; const Tensor& output : op.composed(addresses_of(inputs))) {
+    if (step.has_grad(i)) outputs.push_back(output), upstream.push_back(step.grad(i));
+    ++i;
+  }
+  const Tensors gradients = grad(outputs, wanted, upstream, {.create_graph = was_recording, .allow_unused = true}, {});
   const Override as_before(context.grad_enabled, was_recording);
   for (size_t i = 0, next = 0; i < inputs.size(); ++i) {
     if (step.needs(i)) step.give(i, gradients[next++]);

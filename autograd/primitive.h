@@ -3,7 +3,12 @@
 // An op is a value. A primitive is a struct of an op's attributes, with `run` for its kernel, and a `kind`
 // (kinds.h) that makes every derivative from the one rule that the struct gives. `dispatch` runs it.
 
+#include <backtape/autograd/cpu/strided.h>
 #include <backtape/autograd/custom_op.h>
+
+namespace backtape {
+class Generator;
+}
 
 namespace backtape::detail {
 
@@ -22,6 +27,19 @@ inline constexpr Reads kSecond = 2;
 inline constexpr Reads kInputs = 0xFF;
 inline constexpr Reads kResult = 0x100;
 inline constexpr Reads kResiduals = 0xFE00;
+
+/// The kinds, for code that holds any primitive.
+enum class Category : std::uint8_t {
+  Elementwise,
+  Reduction,
+  Linear,
+  Rearrangement,
+  Bilinear,
+  Other,
+  Fused,
+  Constant,
+  Effect
+};
 
 /// The base of the kinds: a primitive's name, and what the rule for each of its inputs reads.
 struct Kind {
@@ -54,6 +72,8 @@ struct Region;
 /// A call in reverse mode.
 class ReverseStep : public BackwardStep, public Call {
  public:
+  /// Whether a result has a gradient, for which `grad` would otherwise make zeros.
+  virtual bool has_grad(std::size_t /*result*/) const { return true; }
   /// As `give`, for a gradient that is 0 outside a region.
   virtual void give_part(std::size_t input, const Part& part) = 0;
 
@@ -71,11 +91,48 @@ struct ForwardStep {
   std::span<const Tensor> values;
 };
 
-/// Any primitive, as the tape's entries and the transforms hold it.
+/// A call under vmap, which has yet to run. The rule gives values that have the examples on their first axis.
+struct BatchStep {
+  const Primitive& op;
+  int64_t size;
+  std::span<const Tensor> inputs;
+  std::span<const std::uint8_t> is_mapped;  // whether an input has that axis
+
+  int64_t example_rank(std::size_t input) const { return inputs[input].dim() - is_mapped[input]; }
+  /// An input with that axis, along which an unmapped one repeats.
+  Tensor mapped(std::size_t input) const;
+  /// An input that broadcasts against mapped examples of the given rank.
+  Tensor aligned(std::size_t input, int64_t rank) const;
+  /// An input with the examples joined along one of their axes, and a result with them parted again.
+  Tensor folded(std::size_t input, int64_t axis) const;
+  Tensor unfolded(const Tensor& result, int64_t axis) const;
+};
+
+/// How an element-wise primitive computes: as a kernel, and as an instruction of the register machine.
+struct Formula {
+  kernels::Map map;
+  kernels::Opcode opcode = kernels::Opcode::Call;
+};
+
+/// A compiled function keeps tensors of up to this many elements in registers.
+inline constexpr int64_t kMostUnrolled = 64;
+
+/// A sum or a mean, over the axes that have a bit set.
+struct Summation {
+  unsigned axes;
+  bool averages;
+};
+
+/// A primitive's attributes as a list of numbers, to compare and to print.
+using Attributes = pool::Vector<double>;
+
+/// Any primitive, as the tape's entries, the transforms and programs hold it.
 class Primitive {
  public:
   virtual ~Primitive() = default;
 
+  virtual const Kind& kind() const = 0;
+  virtual Category category() const = 0;
   /// The leading values that are no residuals.
   virtual std::size_t result_count(std::size_t values) const = 0;
   virtual Values dispatch(Inputs inputs) const = 0;
@@ -83,12 +140,24 @@ class Primitive {
   virtual void record(Inputs inputs, std::span<Tensor> values) const = 0;
 
   virtual void backward(ReverseStep& step) const = 0;
-  /// One for each result, or none for a constant.
+  /// One for each result, which may be undefined, or none for a constant.
   virtual Values tangents(const ForwardStep& step) const = 0;
-  /// A fused op's result, from other ops. Undefined for any other kind.
-  virtual Tensor composed(Inputs inputs) const = 0;
+  /// None if a fused op leaves it to its composition.
+  virtual Values batch(const BatchStep& step) const = 0;
+  /// A fused op's results, from other ops.
+  virtual Values composed(Inputs inputs) const = 0;
   /// For a view: finds where a box of its result lies in its input, or returns false if that is no box.
   virtual bool locate(Region& box, const Shape& input) const = 0;
+  /// For a random draw.
+  virtual Generator* generator() const = 0;
+
+  /// A copy for a program to keep, which overwrites no input that anything else holds.
+  virtual std::shared_ptr<const Primitive> copy() const = 0;
+  /// Returns false for a primitive that holds more than numbers, and so equals no other.
+  virtual bool append_attributes(Attributes& list) const = 0;
+  /// For the type of the last input.
+  virtual std::optional<Formula> formula(DType type) const = 0;
+  virtual std::optional<Summation> summation() const = 0;
 };
 
 /// Whether nothing will differentiate or transform what a rule computes, so that it may call kernels.

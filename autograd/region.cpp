@@ -28,18 +28,32 @@ Tensor view_of(const Tensor& whole, const Region& region) {
   return alias(whole, actual.shape, actual.strides, actual.offset);
 }
 
+/// The same region of each example. It keeps the layout of `whole`, a batch, if that agrees with the region's.
+Region in_each(const Region& region, int64_t size, const Tensor& whole) {
+  const bool agrees = whole.defined() && whole.strides()[0] > 0 && whole.strides().without(0) == region.layout;
+  const int64_t step = region.is_box() ? region.whole.numel()
+                       : agrees        ? whole.strides()[0]
+                                       : extent(region.whole, region.layout);
+  return {region.whole.inserted(0, size), region.is_box() ? Shape() : region.layout.inserted(0, step),
+          region.shape.inserted(0, size), region.strides.inserted(0, step), region.offset};
+}
+
 struct ViewRegion {
-  static constexpr kinds::Linear kind{"view"};
+  static constexpr kinds::Rearrangement kind{"view"};
   Region region;
 
   Tensor run(const Tensor& whole) const {
     return view_of(fits(whole, region) ? whole : laid_out(whole, region), region);
   }
   void transpose(ReverseStep& step) const { step.give_part(0, {region, step.grad()}); }
+  Tensor batch(const BatchStep& step) const {
+    return view_region(step.inputs[0], in_each(region, step.size, step.inputs[0]));
+  }
+  auto attributes() const { return std::tie(region); }
 };
 
 struct Overwrite {
-  static constexpr kinds::Linear kind{"copy_"};
+  static constexpr kinds::Rearrangement kind{"copy_"};
   Region region;
   bool in_place;
 
@@ -52,6 +66,13 @@ struct Overwrite {
     if (step.needs(1)) step.give(1, view_region(step.grad(), region).clone());
     if (step.needs(0)) step.give(0, overwritten(step.grad(), region, zeros({}, step.grad().dtype())));
   }
+  Tensor batch(const BatchStep& step) const {
+    const Tensor whole = step.mapped(0);
+    return overwritten(whole, in_each(region, step.size, whole), step.aligned(1, region.shape.size()),
+                       in_place && step.is_mapped[0] != 0);
+  }
+  Overwrite pure() const { return {region, false}; }
+  auto attributes() const { return std::tie(region); }
 };
 
 /// Takes the total, then a gradient for each region.
@@ -75,6 +96,12 @@ struct AddParts {
     }
     step.give(0, step.grad());
   }
+  AddParts batched(int64_t size) const {
+    AddParts op = *this;
+    for (Region& region : op.regions) region = in_each(region, size, {});
+    return op;
+  }
+  auto attributes() const { return std::tie(regions); }
 };
 
 }  // namespace

@@ -4,6 +4,8 @@
 
 #include <backtape/autograd/primitive.h>
 
+#include <tuple>
+
 namespace backtape::detail {
 
 /// Where a view lies in a larger tensor.
@@ -17,6 +19,7 @@ struct Region {
   int64_t offset = 0;
 
   bool is_box() const { return layout.empty(); }
+  auto attributes() const { return std::tie(whole, layout, shape, strides, offset); }
   /// A box again, in a tensor where the whole lies at `outer`.
   Region within(const Region& outer) const;
 };

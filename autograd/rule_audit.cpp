@@ -22,9 +22,13 @@ struct Refusal {
     for (size_t i = 1; i < call.input_count(); ++i) inputs.push_back(call.input(i));
     return dispatch(*this, Inputs(addresses_of(inputs)));
   }
+  static Values batch(const BatchStep& step) { return batch_unchanged(step); }
+  static std::tuple<> attributes() { return {}; }
 };
 
 }  // namespace
+
+Tensor refusing_derivatives(const char* name, Inputs inputs) { return dispatch(Refusal{name}, inputs); }
 
 RuleAudit::RuleAudit(const UserCall& call, std::span<const Ref<Wrapper>> wrappers, ReverseStep& step)
     : call_(call), wrappers_(wrappers), step_(step), upstream_(step.result_count()) {}
@@ -52,15 +56,15 @@ void RuleAudit::give(size_t input, Tensor gradient) {
   if (!is_audited_ || !gradient.defined() || !needs(input)) return step_.give(input, std::move(gradient));
 
   const Override unaudited(context.audit, nullptr);
-  const bool lost_upstream = lost_upstream_ || (!is_tracked(gradient) && any(gradient).item<bool>());
+  const bool lost_upstream =
+      lost_upstream_ || (!is_tracked(gradient) && (is_hidden(gradient) || any(gradient).item<bool>()));
   const bool lost_inputs =
       lost_inputs_ || gradient.impl().detached_at > call_.detached_before || (call_.may_hold_slopes && !used_saved_);
   Values inputs = {gradient};
   if (lost_upstream || (lost_inputs && !is_tracked(gradient)))
     inputs.insert(inputs.end(), upstream_.begin(), upstream_.end());
   for (size_t i = 0; lost_inputs && i < step_.input_count(); ++i) inputs.push_back(with_wrapper(step_.input(i), i));
-  step_.give(input,
-             inputs.size() == 1 ? std::move(gradient) : dispatch(Refusal{call_.name}, Inputs(addresses_of(inputs))));
+  step_.give(input, inputs.size() == 1 ? std::move(gradient) : refusing_derivatives(call_.name, addresses_of(inputs)));
 }
 
 void RuleAudit::note_read(const Tensor& x) {
@@ -79,7 +83,7 @@ void RuleAudit::note_saved(const Tensor& x, const Footprint& footprint) {
   lost_inputs_ |= is_grad_enabled() != is_recorded_ || context.paused != paused_;  // under a NoGradGuard of its own
   const size_t result = std::ranges::find(call_.results, footprint) - call_.results.begin();
   const bool is_result = result < call_.results.size() && is_floating(x.dtype());
-  if (is_result && !x.requires_grad() && !x.impl().wrapper) {
+  if (is_result && !x.requires_grad() && !has_tangent(x)) {
     const Tensor recorded = with_wrapper(step_.value(result), step_.input_count() + result);
     share_history(x, recorded);
     x.impl().wrapper = recorded.impl().wrapper;

@@ -26,6 +26,12 @@ struct UserCall {
   bool may_hold_slopes = false;       // outside code computed the value, and may have left slopes in the rule
 };
 
+/// Passes the first input on. A derivative by any of the others throws, and names the op.
+Tensor refusing_derivatives(const char* name, Inputs inputs);
+
+/// Ties finished values, which follow the op's inputs, to the rule in a form that vmap and compile can keep.
+Values apply_with_traced_rule(const UserCall& call, Inputs all);
+
 /// Stands between a user's rule and the sweep. If the gradients may be differentiated, it finds out whether the rule
 /// kept to ops on tracked tensors, and otherwise makes those derivatives throw.
 class RuleAudit final : public BackwardStep {

@@ -1,6 +1,7 @@
 #include <backtape/autograd/entry.h>
 #include <backtape/autograd/rule_audit.h>
 #include <backtape/autograd/saved.h>
+#include <backtape/autograd/wrapper.h>
 
 namespace backtape {
 
@@ -21,7 +22,7 @@ Saved::Saved(const Tensor& tensor)
   }
   if (context.saved_tensor_hooks != nullptr) pack();
   if (tensor.requires_grad()) history_ = tensor.impl().edge;
-  if (tensor.impl().wrapper) wrapper_ = tensor.impl().wrapper;
+  if (tensor.impl().wrapper || is_transforming()) wrapper_ = wrapper_for_later(tensor);
 }
 
 [[gnu::cold]] void Saved::pack() {

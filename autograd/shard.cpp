@@ -22,6 +22,7 @@ struct SumOverRanks {
     return total;
   }
   static void transpose(ReverseStep& step) { step.give(0, gradient_over_ranks(step.grad())); }
+  static Values batch(const BatchStep& step) { return batch_unchanged(step); }
 };
 
 }  // namespace
@@ -36,6 +37,7 @@ void BatchShard::mark(const Tensor& x) {
 }
 
 Tensor sum_over_ranks(const Tensor& x) {
+  require(!is_tracing(), "a compiled function cannot add up over ranks");
   Tensor total = dispatch(SumOverRanks{}, x);
   total.impl().sharded = false;
   return total;

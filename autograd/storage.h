@@ -6,6 +6,9 @@
 
 namespace backtape::detail {
 
+/// Unique, and above all that this thread has had before.
+std::uint64_t next_storage_id();
+
 /// A tensor with unset elements.
 Tensor allocate(const Shape& shape, const Shape& strides, DType type);
 Tensor allocate(const Shape& shape, DType type);
@@ -26,12 +29,16 @@ inline void tie_to_base(const Tensor& view, const Tensor& x) {
   view.impl().rewrites = source.rewrites;
 }
 
+Ref<StorageLifetime> lifetime_of(const Tensor& x);
+
 /// Notes that `copy` is a view of x in PyTorch, so that a change to it is refused for as long as it could be missed.
-void stand_in_for_view(const Tensor& copy, const Tensor& x);
+inline void stand_in_for_view(const Tensor& copy, const Tensor& x) { copy.impl().storage->original = lifetime_of(x); }
 
 /// Counts a change in place, so that backward refuses values that were saved before it.
 inline void mark_changed(const Tensor& x) { x.impl().storage->version.fetch_add(1, std::memory_order_relaxed); }
-/// The same for a user's change, which is refused if it would miss the tensor that it is meant for.
+/// Throws if a change to x would miss the tensor that it is meant for.
+void require_reaches_original(const Tensor& x);
+/// Checks a user's change, and counts it.
 void begin_change(const Tensor& x);
 
 /// Whether no other handle, view or saved value can reach x's elements.

@@ -12,14 +12,6 @@ namespace {
 constexpr std::size_t kHeaderBytes = pool::kAlignment;
 static_assert(sizeof(Storage) <= kHeaderBytes);
 
-std::uint64_t next_storage_id() {
-  constexpr std::uint64_t kIdsPerClaim = std::uint64_t{1} << 32;
-  static std::atomic<std::uint64_t> unclaimed = 0;
-  constinit thread_local std::uint64_t last = 0;
-  if (last % kIdsPerClaim == 0) last = unclaimed.fetch_add(kIdsPerClaim);
-  return ++last;
-}
-
 /// The elements follow the header in one block.
 [[gnu::always_inline]] inline Ref<Storage> make_storage(int64_t bytes) {
   const std::size_t block_bytes = kHeaderBytes + static_cast<std::size_t>(bytes);
@@ -39,6 +31,14 @@ Tensor make_tensor(Args&&... arguments) {
 }
 
 }  // namespace
+
+std::uint64_t next_storage_id() {
+  constexpr std::uint64_t kIdsPerClaim = std::uint64_t{1} << 32;
+  static std::atomic<std::uint64_t> unclaimed = 0;
+  std::uint64_t& last = context.last_storage_id;
+  if (last % kIdsPerClaim == 0) last = unclaimed.fetch_add(kIdsPerClaim);
+  return ++last;
+}
 
 void destroy(Counted* object, std::type_identity<StorageLifetime> /*type*/) {
   pool::destroy(static_cast<StorageLifetime*>(object));
@@ -110,21 +110,26 @@ Tensor alias(const Tensor& x, const Shape& shape, const Shape& strides, int64_t 
   return make_tensor(shape, strides, impl.dtype, impl.storage, first);
 }
 
-void stand_in_for_view(const Tensor& copy, const Tensor& x) {
+Ref<StorageLifetime> lifetime_of(const Tensor& x) {
   std::atomic<StorageLifetime*>& lifetime = x.impl().storage->lifetime;
   if (lifetime.load() == nullptr) {
     Ref fresh(new (pool::allocate(sizeof(StorageLifetime))) StorageLifetime);
     if (StorageLifetime* none = nullptr; lifetime.compare_exchange_strong(none, fresh.get())) fresh.release();
   }
-  copy.impl().storage->original = Ref<StorageLifetime>::share(lifetime.load());
+  return Ref<StorageLifetime>::share(lifetime.load());
 }
 
-void begin_change(const Tensor& x) {
+void require_reaches_original(const Tensor& x) {
   const Ref<StorageLifetime>& original = x.impl().storage->original;
   require(!original || original->has_ended,
           "this {} tensor is a copy, where PyTorch would have a view, so the change would not reach the tensor that it "
           "came from. Change that one, as in w.copy_(values.reshape(w.shape())), or clone() this one",
           x.shape());
+}
+
+void begin_change(const Tensor& x) {
+  require_reaches_original(x);
+  if (is_transforming()) require_changeable(x);
   mark_changed(x);
 }
 
@@ -148,6 +153,7 @@ void Tensor::set_data(const Tensor& values) const {
           "set_data: only a leaf's elements can be replaced, in its shape, and by floats if it has gradients");
   require(!detail::is_wrapped(*this) && !detail::is_wrapped(values),
           "set_data: a transform cannot follow it; use copy_");
+  detail::require_changeable(*this);
   detail::mark_changed(*this);
   const detail::TensorImpl& source = values.impl();
   impl_->wrapper = {};
@@ -167,25 +173,31 @@ Tensor Tensor::view(DType type) const {
   return detail::make_tensor(Shape(nbytes() / size), Shape(1), type, impl_->storage, impl_->data);
 }
 
-void Tensor::note_read() const {
-  detail::require_readable(*this);
+void Tensor::note_read(Location where) const {
+  detail::with_caller("reading values", where, [&] { detail::require_readable(*this); });
   if (detail::context.audit != nullptr) detail::context.audit->note_read(*this);
 }
 
-void* Tensor::data_to_change() const {
-  note_read();
-  detail::begin_change(*this);
+void* Tensor::data_to_change(Location where) const {
+  note_read(where);
+  detail::with_caller("writing values", where, [&] { detail::begin_change(*this); });
   return impl_->data;
+}
+
+void Tensor::outdate_captures() const noexcept {
+  // An op's own variables, and those of a function that is being traced, are no globals.
+  if (detail::context.op == nullptr && !detail::is_tracing()) ++impl_->reassignments;
 }
 
 void Tensor::fail_undefined() {
   fail("the tensor is undefined (was it never assigned, or is it a grad() that no backward pass has filled?)");
 }
 
-const void* Tensor::contiguous_data(DType type) const {
+const void* Tensor::contiguous_data(DType type, Location where) const {
+  const void* const first = data_ptr(where);
   require(dtype() == type, "span: the tensor holds {}, not {}", dtype(), type);
   require(is_contiguous(), "span: the tensor is not contiguous; call contiguous() first, or use to_vector");
-  return data_ptr();
+  return first;
 }
 
 }  // namespace backtape

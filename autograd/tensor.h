@@ -73,8 +73,16 @@ class Tensor {
   Tensor(const Registered&) = delete;  // keep the reference: `Tensor& total = add_buffer(...)`
   ~Tensor() = default;
   /// Assigning to a variable rebinds the handle.
-  Tensor& operator=(const Tensor&) & = default;
-  Tensor& operator=(Tensor&&) & noexcept = default;
+  Tensor& operator=(const Tensor& other) & {  // NOLINT(bugprone-unhandled-self-assignment)
+    note_assignment();
+    impl_ = other.impl_;
+    return *this;
+  }
+  Tensor& operator=(Tensor&& other) & noexcept {
+    note_assignment(), other.note_assignment();
+    impl_ = std::move(other.impl_);
+    return *this;
+  }
   Tensor& operator=(const Registered&) & = delete;
   /// Assigning to a view, as in `x[0] = 1`, writes the elements.
   void operator=(const Operand& values) &&;  // NOLINT(misc-unconventional-assign-operator)
@@ -101,9 +109,9 @@ class Tensor {
 
   /// The only element.
   template <Number T = double>
-  T item() const {
+  T item(Location where = Location::current()) const {
     require(numel() == 1, "item: the tensor has the shape {}, not one element", shape());
-    return with_type(dtype(), [first = data_ptr()]<class Stored>() {
+    return with_type(dtype(), [first = data_ptr(where)]<class Stored>() {
       return static_cast<T>(*reinterpret_cast<const Stored*>(first));
     });
   }
@@ -112,32 +120,32 @@ class Tensor {
   template <Element T>
   void span() const&& = delete;
   template <Element T>
-  std::span<const T> span() const& {
-    return {static_cast<const T*>(contiguous_data(dtype_of<T>)), static_cast<std::size_t>(numel())};
+  std::span<const T> span(Location where = Location::current()) const& {
+    return {static_cast<const T*>(contiguous_data(dtype_of<T>, where)), static_cast<std::size_t>(numel())};
   }
   /// As `span`, for writing. It counts as a change in place, which the tape does not record.
   template <Element T>
   void mutable_span() const&& = delete;
   template <Element T>
-  std::span<T> mutable_span() const& {
-    return {mutable_data_ptr<T>(), span<T>().size()};
+  std::span<T> mutable_span(Location where = Location::current()) const& {
+    return {mutable_data_ptr<T>(where), span<T>(where).size()};
   }
   /// The first element, in any layout, as a T that nothing checks. The second counts as a change in place.
   template <class T = std::byte>
-  const T* data_ptr() const {
-    if (detail::context.audit != nullptr || impl().wrapper) [[unlikely]] {
-      note_read();
+  const T* data_ptr(Location where = Location::current()) const {
+    if (impl().wrapper || detail::context.audit != nullptr || is_transforming()) [[unlikely]] {
+      note_read(where);
     }
     return reinterpret_cast<const T*>(impl_->data);
   }
   template <class T = std::byte>
-  T* mutable_data_ptr() const {
-    return static_cast<T*>(data_to_change());
+  T* mutable_data_ptr(Location where = Location::current()) const {
+    return static_cast<T*>(data_to_change(where));
   }
   /// A copy of the elements in row-major order, converted to T.
   template <Element T>
-  std::vector<T> to_vector() const {
-    note_read();
+  std::vector<T> to_vector(Location where = Location::current()) const {
+    note_read(where);
     const Tensor values = detach().to(dtype_of<T>).contiguous();
     return {values.span<T>().begin(), values.span<T>().end()};
   }
@@ -149,13 +157,13 @@ class Tensor {
   /// Makes backward fill this leaf's `grad`, or stop doing so.
   Tensor requires_grad_(bool wanted = true) const;
   /// The gradients added up so far; undefined before the first.
-  Tensor grad() const;
+  Tensor grad(Location where = Location::current()) const;
   /// Replaces `grad`; an undefined tensor clears it.
-  void set_grad(const Tensor& gradient) const;
+  void set_grad(const Tensor& gradient, Location where = Location::current()) const;
   /// Makes backward fill `grad` although this is no leaf.
-  void retain_grad() const;
+  void retain_grad(Location where = Location::current()) const;
   /// Calls `hook` on this tensor's gradient in each backward pass.
-  HookHandle register_hook(Hook hook) const;
+  HookHandle register_hook(Hook hook, Location where = Location::current()) const;
   /// The same elements, without history or tangent.
   Tensor detach() const;
   /// Puts the elements of `values`, in any type, under every handle to this leaf.
@@ -214,9 +222,16 @@ class Tensor {
  private:
   friend class Input;
   [[noreturn]] static void fail_undefined();
-  void note_read() const;
-  const void* contiguous_data(DType type) const;
-  void* data_to_change() const;
+  void note_read(Location where) const;
+  const void* contiguous_data(DType type, Location where) const;
+  void* data_to_change(Location where) const;
+  /// A compiled function that read this tensor from a global or a member must learn that the variable has changed.
+  void note_assignment() const noexcept {
+    if (impl_ && impl_->captures.load(std::memory_order_relaxed) != 0) [[unlikely]] {
+      outdate_captures();
+    }
+  }
+  void outdate_captures() const noexcept;
   void* attachment(const std::type_info& type, std::shared_ptr<void> (*make)()) const;
 
   detail::Ref<detail::TensorImpl> impl_;

@@ -1,4 +1,5 @@
 #include <backtape/autograd/entry.h>
+#include <backtape/autograd/ops/random.h>
 #include <backtape/autograd/storage.h>
 #include <backtape/autograd/wrapper.h>
 
@@ -17,7 +18,7 @@ Tensor peeled(const Tensor& x) {
   const Wrapper& wrapper = *x.impl().wrapper.get();
   const Transform& transform = *wrapper.transform;
   require(!transform.is_on_another_thread(), "a tensor from inside {} was used on another thread", transform.name);
-  require(transform.shows_values, "a tensor from inside {} was used after that had ended", transform.name);
+  require(transform.shows_values(), "a tensor from inside {} was used after that had ended", transform.name);
   Tensor plain = alias(x);
   tie_to_base(plain, x);
   share_history(plain, x);
@@ -25,20 +26,43 @@ Tensor peeled(const Tensor& x) {
   return plain;
 }
 
+/// The transform that hides x's values, or null.
+const Transform* hider_of(const Tensor& x) {
+  if (!x.defined()) return nullptr;
+  for (const Wrapper* at = x.impl().wrapper.get(); at != nullptr; at = at->value.impl().wrapper.get()) {
+    if (!at->transform->shows_values()) return at->transform.get();
+  }
+  for (Transform* at = context.transform; at != nullptr; at = at->outer) {
+    if (at->type == Transform::Type::Trace && at->follows(x)) return at;
+  }
+  return nullptr;
+}
+
+void require_current(const Tensor& x) {
+  require(!x.impl().storage->is_superseded,
+          "this {} tensor shared its memory with one that was then changed in place inside a transform; take it again "
+          "after the change",
+          x.shape());
+}
+
 }  // namespace
 
 void destroy(Counted* object, std::type_identity<Wrapper> /*type*/) { pool::destroy(static_cast<Wrapper*>(object)); }
 
-Tensor Transform::wrap(Tensor value, Tensor tangent) const {
-  Tensor handle = alias(value);
-  handle.impl().wrapper =
+Transform::Transform(const char* transform_name, Type of_type, Location caller)
+    : name(transform_name), type(of_type), where(caller), birth_(next_storage_id()) {}
+
+Tensor Transform::wrap(Tensor appearance, Tensor value, Tensor tangent) const {
+  appearance.impl().wrapper =
       Ref(new (pool::allocate(sizeof(Wrapper))) Wrapper{{}, shared_from_this(), std::move(value), std::move(tangent)});
-  return handle;
+  return appearance;
 }
 
-const Wrapper* Transform::unwrap(const Tensor& x) const {
-  const Wrapper* const wrapper = x.defined() ? x.impl().wrapper.get() : nullptr;
-  return wrapper != nullptr && wrapper->transform.get() == this ? wrapper : nullptr;
+bool Transform::varies(Generator* generator) const {
+  if (generator == nullptr || !isolates()) return false;
+  // One that the function seeds for itself gives the same numbers in every call.
+  return generator == &default_generator() || generator->birth() < birth_ ||
+         generator->birth() > context.last_storage_id;
 }
 
 bool Transform::is_running() const {
@@ -47,19 +71,44 @@ bool Transform::is_running() const {
   return running != nullptr;
 }
 
-bool is_wrapped(const Tensor& x) {
+bool has_tangent(const Tensor& x) {
   const Wrapper* const wrapper = x.defined() ? x.impl().wrapper.get() : nullptr;
   if (wrapper == nullptr) return false;
   const Transform& transform = *wrapper->transform;
-  return (transform.is_running() && !transform.is_paused()) || transform.is_on_another_thread() ||
-         is_wrapped(wrapper->value);
+  const bool is_live = (transform.is_running() && !transform.is_paused()) || transform.is_on_another_thread();
+  return (transform.shows_values() && is_live) || has_tangent(wrapper->value);
 }
 
+bool is_hidden(const Tensor& x) { return hider_of(x) != nullptr; }
+
 void require_readable(const Tensor& x) {
-  for (const Wrapper* at = x.impl().wrapper.get(); at != nullptr; at = at->value.impl().wrapper.get()) {
-    require(at->transform->shows_values, "the values of a {} tensor cannot be read inside {}", x.shape(),
-            at->transform->name);
+  if (const Transform* const hider = hider_of(x)) {
+    throw UnreadableError(with_op_and_line(
+        fmt::format("the values of this {} tensor cannot be read inside the {} at {}, where it stands for {}; use ops "
+                    "such as where",
+                    x.shape(), hider->name, to_string(hider->where),
+                    hider->type == Transform::Type::Trace ? "those of every later call" : "a whole batch")));
   }
+  require_current(x);
+}
+
+void require_changeable(const Tensor& x, const Tensor& values) {
+  for (const Transform* at = context.transform; at != nullptr; at = at->outer) {
+    require(at->made(x) || (!at->isolates() && hider_of(values) != at),
+            "{} cannot follow this change in place to a {} tensor from outside its function. Return the new values "
+            "instead; for batch norm, call eval()",
+            at->name, x.shape());
+  }
+}
+
+void refuse_if_isolated(const char* what, Location where, const char* advice) {
+  for (const Transform* at = context.transform; at != nullptr; at = at->outer) {
+    if (at->isolates()) with_caller(what, where, [&] { fail("it cannot be used inside {}; {}", at->name, advice); });
+  }
+}
+
+Tensor differentiable_stand_in(const Tensor& x) {
+  return is_grad_enabled() && x.requires_grad() ? x.reshape(x.shape()) : without_history(x).requires_grad_();
 }
 
 Tensor without_history(const Tensor& x) {
@@ -73,20 +122,21 @@ Values intercept(const Primitive& op, Inputs inputs) {
     for (const Tensor* x : inputs) current.push_back(is_stale(x) ? peeled(*x) : *x);
     return op.dispatch(addresses_of(current));
   }
-  const Transform& transform = *context.transform;
-  bool is_concerned = false;
+  Transform& transform = *context.transform;
+  bool is_concerned = transform.varies(op.generator());
   for (const Tensor* x : inputs) {
     if (!x->defined() || transform.is_paused()) continue;
     check_history(x->impl());
-    is_concerned |= transform.unwrap(*x) != nullptr;
+    require_current(*x);
+    is_concerned |= transform.follows(*x);
   }
-  if (Tensor result = is_concerned ? op.composed(inputs) : Tensor(); result.defined()) return {std::move(result)};
-
   Values values;
   {
     const Override outside(context.transform, transform.outer);
     values = is_concerned ? transform.apply(op, inputs) : op.dispatch(inputs);
   }
+  if (values.empty() && op.category() == Category::Fused) return op.composed(inputs);
+
   const std::span<const Tensor> results(values.data(), op.result_count(values.size()));
   if (!is_grad_enabled()) pass_on_detach(results, inputs);
   if (!is_concerned) return values;

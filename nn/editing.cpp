@@ -42,7 +42,8 @@ Module& Module::give_way_to(std::unique_ptr<Module> fresh) {
   const Tensors parameters = incoming.parameters();
   const auto trained = std::ranges::find_if(parameters, &Tensor::requires_grad);
   retire_slots(parent, trained != parameters.end() ? *trained : Tensor());
-  if (fresh->training_ != training_) fresh->train(training_);
+  if (fresh->is_training() != is_training()) fresh->train(is_training());
+  revise(revision_), revise(parent.revision_);
 
   auto& place = *std::ranges::find(parent.children_, this, &std::unique_ptr<Module>::get);
   std::string name = name_;
@@ -64,7 +65,12 @@ Module& Module::give_way_to(std::unique_ptr<Module> fresh) {
 HookHandle Module::add_forward_hook(ForwardHook hook) {
   require(is_layer_ || call_ != nullptr, "a hook on {} would never run; derive it from nn::Layer", describe());
   std::erase_if(forward_hooks_, [](const auto& other) { return !*other; });
-  return HookHandle(forward_hooks_.emplace_back(std::make_shared<ForwardHook>(std::move(hook))));
+  revise(revision_);
+  const std::shared_ptr<void> on_removal(nullptr, [revision = revision_](void* /*nothing*/) { revise(revision); });
+  const auto call = [hook = std::move(hook), on_removal](const Tensor& input, const Tensor& output) {
+    return hook(input, output);
+  };
+  return HookHandle(forward_hooks_.emplace_back(std::make_shared<ForwardHook>(call)));
 }
 
 Tensor Module::run_hooks(const Tensor& input, Tensor output) const {

@@ -99,6 +99,7 @@ class Layer : public Module {
   template <class... Args>
   decltype(auto) run(Args&&... arguments) {
     if (typeid(*this) != typeid(Self)) refuse_subclass(typeid(Self));
+    revision();  // a compiled function depends on the hooks and the successor
     Self& self = static_cast<Self&>(*this);
     // A reference to an argument would not outlast this call.
     using Result = decltype(self.forward(std::forward<Args>(arguments)...));

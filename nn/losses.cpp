@@ -73,7 +73,7 @@ Tensor with_labels(const Tensor& scores, const Tensor& labels, bool are_logits, 
   const Tensor weight = class_weights(rows, options);
   const Tensor safe = checked_indices(if_counted(labels), rows.size(1), "label");
   const Tensor shares = if_counted(index_select(weight, 0, safe));
-  if (shares.numel() > 0) last_label_count().weights = shares.detach();
+  if (shares.numel() > 0 && !is_transforming()) last_label_count().weights = shares.detach();
   if (is_plain) return reduced(if_counted(softmax_cross_entropy(rows, safe)), options.reduction, shares);
 
   const Tensor log_p = are_logits ? log_softmax(rows, 1) : rows;

@@ -58,9 +58,15 @@ std::atomic<std::uint64_t> modules_made = 0;
 
 }  // namespace
 
-Module::Module() : birth_(++modules_made) { add_root(*this, birth_); }
+Module::Module() : birth_(++modules_made) { add_root(*this, birth_), revise(revision_); }
+
+void Module::revise(const Watched& revision) {
+  static std::atomic<int64_t> revisions = 0;
+  revision.set(static_cast<double>(++revisions));
+}
 
 Module::~Module() {
+  revise(revision_);
   if (parent_ == nullptr) remove_root(*this);
 }
 
@@ -74,8 +80,10 @@ Module::Module(Module&& other) noexcept
       rebuild_(std::move(other.rebuild_)),
       is_layer_(other.is_layer_),
       training_(other.training_),
+      revision_(other.revision_),
       birth_(other.birth_) {
   add_root(*this, birth_);
+  revise(revision_);
   other.is_emptied_ = !names_.empty();
   for (const auto& child : children_) child->parent_ = this;
   for (const auto& child : replaced_) child->parent_ = this;
@@ -85,6 +93,7 @@ void Module::take_name(const std::string& name) {
   require(!name.empty() && name.find('.') == std::string_view::npos,
           "\"{}\" cannot name a part of a module: a name is not empty and has no dot", name);
   require(names_.insert(name).second, "the module has a part named \"{}\" already", name);
+  revise(revision_);
 }
 
 Module& Module::adopt(std::string name, std::unique_ptr<Module> child) {
@@ -234,7 +243,7 @@ void Module::to(DType type) {
 }
 
 void Module::train(bool training) {
-  training_ = training;
+  training_.set(static_cast<double>(training));
   for (const auto& child : children_) child->train(training);
 }
 
@@ -309,7 +318,8 @@ void copy_state(Module& to, const Module& from) {
   const auto originals = from.named_modules();
   for (auto original = originals.begin(); const auto& [name, part] : to.named_modules()) {
     const_cast<Module*>(part)->forward_hooks_ = original->second->forward_hooks_;
-    const_cast<Module*>(part)->training_ = (original++)->second->training_;
+    const_cast<Module*>(part)->training_.set((original++)->second->training_.get());
+    Module::revise(part->revision_);
   }
 }
 

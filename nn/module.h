@@ -1,6 +1,7 @@
 #pragma once
 
 #include <backtape/autograd/tensor.h>
+#include <backtape/autograd/transforms/watched.h>
 #include <backtape/data/safetensors.h>
 
 #include <set>
@@ -78,7 +79,7 @@ class Module : protected virtual internal::ModuleEnd {
   /// Switches dropout and batch norm, here and below.
   void train(bool training = true);
   void eval() { train(false); }
-  bool is_training() const { return training_; }
+  bool is_training() const { return training_.get() != 0; }
   /// Freezes or thaws every parameter.
   void requires_grad_(bool wanted = true);
   void zero_grad();
@@ -117,6 +118,8 @@ class Module : protected virtual internal::ModuleEnd {
         });
   }
 
+  /// A number that no other module has, and that changes with its children and hooks. `compile` keeps programs by it.
+  int64_t revision() const { return static_cast<int64_t>(revision_.get()); }
   /// The names that lead here from the outermost module, such as "blocks.0.fc1".
   std::string path() const;
   /// The type's name, and the settings: "Linear(784, 32)".
@@ -161,6 +164,7 @@ class Module : protected virtual internal::ModuleEnd {
     };
   }
   static Tensor call_child(Module& module, const Input& x) {
+    module.revision();  // a compiled function depends on what is checked here
     return module.successor_ != nullptr ? call_child(*module.successor_, x) : module.call_(module, x);
   }
   /// Throws unless a module of another type can take the child's place.
@@ -197,6 +201,7 @@ class Module : protected virtual internal::ModuleEnd {
   using Slot = internal::Slot;
   /// The defined parameters and buffers here and below, with their full names.
   std::vector<std::pair<std::string, std::shared_ptr<Slot>>> slots() const;
+  static void revise(const Watched& revision);
   void take_name(const std::string& name);
   /// Makes backward throw if it reaches a layer that this module holds, and never registered.
   void watch_unregistered(const std::set<const void*>& listed) const;
@@ -214,7 +219,8 @@ class Module : protected virtual internal::ModuleEnd {
   void (*move_into_)(Module& place, Module& from) = nullptr;  // set in a module that has replaced another
   Module* successor_ = nullptr;                               // of another type, which has replaced this one
   bool is_layer_ = false;
-  bool training_ = true;
+  Watched training_{1};
+  Watched revision_;
   bool is_emptied_ = false;  // by a move
   std::uint64_t birth_;
 };

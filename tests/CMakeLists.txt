@@ -25,6 +25,7 @@ add_test(NAME layout.IncludesPointOneWay
          COMMAND ${CMAKE_COMMAND} -DROOT=${PROJECT_SOURCE_DIR} -P ${CMAKE_CURRENT_SOURCE_DIR}/Layout.cmake)
 
 backtape_tests(autograd backtape_op_table)
+backtape_tests(transforms)
 backtape_tests(threads)
 backtape_tests(nn backtape_op_table)
 backtape_tests(data PkgConfig::BACKTAPE_FORMATS turbojpeg)

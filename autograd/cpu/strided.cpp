@@ -1,5 +1,5 @@
+#include <backtape/autograd/cpu/blocks.h>
 #include <backtape/autograd/cpu/scratch.h>
-#include <backtape/autograd/cpu/strided.h>
 #include <backtape/autograd/detail/pool.h>
 
 #include <algorithm>
@@ -11,52 +11,7 @@ namespace {
 using detail::ceil_div;
 
 constexpr int64_t kBlockElements = 2048;
-constexpr int64_t kTransposedColumns = 64;
 constexpr int64_t kLongRow = 256;
-
-/// The loop nest in the output's memory order, with adjacent axes merged. It has at least two axes.
-struct Loops {
-  Shape sizes;
-  std::array<Shape, kMaxArrays> strides;
-  bool transposing = false;
-
-  Loops(const Shape& shape, std::span<const Array> arrays) {
-    for (const int64_t axis : detail::memory_order(shape, arrays[0].strides)) {
-      if (shape[axis] == 1) continue;
-      bool merges = !sizes.empty();
-      for (size_t i = 0; merges && i < arrays.size(); ++i) {
-        merges = strides[i].back() == arrays[i].strides[axis] * shape[axis];
-      }
-      if (!merges) append_axis(arrays.size());
-      sizes.back() *= shape[axis];
-      for (size_t i = 0; i < arrays.size(); ++i) strides[i].back() = arrays[i].strides[axis];
-    }
-    while (sizes.size() < 2) {
-      append_axis(arrays.size());
-      if (sizes.size() == 2) swap_axes(0, 1, arrays.size());
-    }
-    // An input that is adjacent along another axis gets that axis as the rows of each block.
-    for (size_t i = 1; i < arrays.size() && !transposing; ++i) {
-      const int64_t adjacent = std::ranges::find(strides[i], 1) - strides[i].begin();
-      transposing = strides[i].back() > 1 && adjacent < sizes.size();
-      if (transposing) swap_axes(adjacent, sizes.size() - 2, arrays.size());
-    }
-  }
-
- private:
-  void append_axis(size_t arrays) {
-    sizes.push_back(1);
-    for (size_t i = 0; i < arrays; ++i) strides[i].push_back(1);
-  }
-  void swap_axes(int64_t a, int64_t b, size_t arrays) {
-    std::swap(sizes[a], sizes[b]);
-    for (size_t i = 0; i < arrays; ++i) std::swap(strides[i][a], strides[i][b]);
-  }
-};
-
-bool is_contiguous(const Block& block, int64_t rows, int64_t columns) {
-  return block.column_stride == 1 && (rows == 1 || block.row_stride == columns);
-}
 
 /// One row of blocks whose columns are adjacent.
 void map_row(const Map& function, std::span<const Array> arrays, int64_t columns,
@@ -86,13 +41,7 @@ class BlockMapper {
     }
     std::array<const void*, kMaxArrays> inputs{};
     for (size_t i = 1; i < arrays_.size(); ++i) {
-      const bool direct = is_contiguous(blocks[i], rows, columns);
-      inputs[i] = direct ? blocks[i].data : buffer(i);
-      // A broadcast input is often the same from block to block, and is then buffered once.
-      const Buffered wanted{blocks[i].data, rows, columns};
-      if (direct || buffered_[i] == wanted) continue;
-      of(arrays_[i].type).copy(rows, columns, {buffer(i), columns, 1}, blocks[i]);
-      buffered_[i] = wanted;
+      inputs[i] = readers_[i].read(blocks[i], rows, columns, arrays_[i].type, buffer(i));
     }
     const bool direct = is_contiguous(blocks[0], rows, columns);
     function_.kernel(rows * columns, direct ? blocks[0].data : buffer(0), &inputs[1], function_.parameter);
@@ -100,13 +49,6 @@ class BlockMapper {
   }
 
  private:
-  struct Buffered {
-    const void* source = nullptr;
-    int64_t rows = 0;
-    int64_t columns = 0;
-    bool operator==(const Buffered&) const = default;
-  };
-
   // The odd length keeps the buffers off each other's cache sets.
   static constexpr int64_t kBufferBytes = kBlockElements * 8 + 320;
   void* buffer(size_t i) const { return static_cast<std::byte*>(buffers_.data()) + i * kBufferBytes; }
@@ -114,7 +56,7 @@ class BlockMapper {
   const Map& function_;
   std::span<const Array> arrays_;
   Scratch buffers_{kMaxArrays * kBufferBytes};
-  std::array<Buffered, kMaxArrays> buffered_;
+  std::array<BlockReader, kMaxArrays> readers_;
 };
 
 }  // namespace
@@ -122,40 +64,25 @@ class BlockMapper {
 void map(const Map& function, const Shape& shape, std::span<const Array> arrays) {
   const int64_t count = shape.numel();
   if (count == 0) return;
-  const Loops loops(shape, arrays);
-  const int64_t row_axis = loops.sizes.size() - 2;
-  const int64_t rows = loops.sizes[row_axis];
-  const int64_t columns = loops.sizes.back();
+  const Loops<kMaxArrays> loops(shape, arrays);
   const auto is_plain = [&](const Shape& strides) { return strides.back() == 1; };
-  if (columns == count && function.kernel != nullptr &&
+  if (loops.sizes.back() == count && function.kernel != nullptr &&
       std::ranges::all_of(std::span(loops.strides).first(arrays.size()), is_plain)) {
     std::array<Block, kMaxArrays> whole;
     for (size_t i = 0; i < arrays.size(); ++i) whole[i].data = arrays[i].data;
     return map_row(function, arrays, count, whole, 0);
   }
   const bool are_bytes = std::ranges::all_of(arrays, [](const Array& array) { return element_size(array.type) == 1; });
-  const int64_t block = are_bytes ? 4 * kBlockElements : kBlockElements;
-  const int64_t widest = loops.transposing ? std::max(kTransposedColumns, block / rows) : block;
-  const int64_t block_columns = std::min(columns, widest);
-  const int64_t block_rows = std::min(rows, block / block_columns);
-  const int64_t across = ceil_div(columns, block_columns);
-  const int64_t down = ceil_div(rows, block_rows);
-  const Shape planes = loops.sizes.part(0, row_axis);
+  const Blocks cut(loops, arrays, are_bytes ? 4 * kBlockElements : kBlockElements);
   const int64_t cycles = count * (function.cycles_per_8 + (loops.transposing ? 4 : 0)) / 8;
 
-  parallel_for(planes.numel() * down * across, cycles, [&](int64_t begin, int64_t end) {
+  parallel_for(cut.count(), cycles, [&](int64_t begin, int64_t end) {
     BlockMapper mapper(function, arrays);
     std::array<Block, kMaxArrays> blocks;
     for (int64_t task = begin; task < end; ++task) {
-      const int64_t column = task % across * block_columns;
-      const int64_t row = task / across % down * block_rows;
-      for (size_t i = 0; i < arrays.size(); ++i) {
-        const Shape& strides = loops.strides[i];
-        const int64_t offset = detail::offset_of(task / across / down, planes, strides) + row * strides[row_axis] +
-                               column * strides.back();
-        blocks[i] = {arrays[i].data + offset * element_size(arrays[i].type), strides[row_axis], strides.back()};
-      }
-      mapper.run(std::min(block_rows, rows - row), std::min(block_columns, columns - column), blocks);
+      const auto place = cut.place_of(task);
+      for (size_t i = 0; i < arrays.size(); ++i) blocks[i] = cut.of(i, place);
+      mapper.run(place.rows, place.columns, blocks);
     }
   });
 }

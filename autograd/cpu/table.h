@@ -6,6 +6,8 @@
 #include <backtape/autograd/dtype.h>
 #include <backtape/autograd/ops/update.h>
 
+#include <cstddef>
+
 namespace backtape::kernels {
 
 enum class Unary : std::uint8_t {
@@ -104,6 +106,50 @@ struct Update {
 };
 enum class UpdateRule : std::uint8_t { Sgd, RmsProp, Adam, Count };
 
+/// What the register machine does. The multiply-adds round twice, as the two ops that they stand for do.
+enum class Opcode : std::uint8_t {
+  Add,
+  Sub,
+  Mul,
+  Div,
+  Neg,
+  MulAdd,
+  MulSub,
+  NegMulAdd,
+  Eq,
+  Ne,
+  Lt,
+  Le,
+  Where,
+  Gather,  // the next instruction's four words are the bytes at which the lanes lie
+  Call,    // of function c, on a and b
+  Stop,
+  Same,  // these two are formulas that become other instructions, or none
+  Square
+};
+
+constexpr Opcode opcode_of(Binary op) {
+  using enum Opcode;
+  constexpr Opcode kInOrder[] = {Add, Sub, Mul, Div, Call, Call, Call, Eq, Ne, Lt, Le};
+  static_assert(sizeof(kInOrder) == static_cast<std::size_t>(Binary::Count));
+  return kInOrder[static_cast<int>(op)];
+}
+
+/// Each register has this many lanes. A single number fills them all, and a truth value is 0 or 1.
+inline constexpr int kMachineLanes = 4;
+
+/// Operands are distances in bytes from the first register. The result's shares a word with the opcode.
+struct Instruction {
+  std::uint32_t result_and_opcode;
+  std::uint32_t a, b, c;
+};
+
+struct MachineFunction {
+  MapKernel kernel;
+  double parameter;
+  bool is_single;  // its operands are single numbers
+};
+
 /// An array indexed by an enumeration.
 template <class Key, class Value, int kCount = static_cast<int>(Key::Count)>
 struct EnumArray {
@@ -156,6 +202,10 @@ struct Kernels {
 
   void (*lstm_cell)(const LstmStep& step) = nullptr;
   void (*lstm_cell_gradient)(const LstmStep& step) = nullptr;
+
+  /// Runs up to the next Stop, and returns the instruction after that.
+  const Instruction* (*run_machine)(const Instruction* first, std::byte* registers,
+                                    const MachineFunction* functions) = nullptr;
 
   EnumArray<UpdateRule, void (*)(const Update& update, int64_t begin, int64_t end)> update;
 };

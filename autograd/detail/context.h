@@ -32,6 +32,8 @@ class Observer {
   /// An op's result or, in backward, the gradient for one of its inputs.
   virtual void produced(const Tensor& /*value*/) {}
   virtual void end(const OpScope& /*op*/) noexcept {}
+  /// Whether it looks for faults, so that compiled functions should check themselves and run op by op.
+  virtual bool is_debugging() const { return false; }
 
   Observer* const outer;
 };
@@ -53,6 +55,7 @@ struct Context {
   /// Work to do once `backward()` has filled every `grad`. Null in any other sweep.
   std::vector<std::function<void()>>* after_backward = nullptr;
   std::uint64_t tape_position = 0;
+  std::uint64_t last_storage_id = 0;  // it rises, so it tells what was made inside a transform
 };
 
 extern constinit thread_local Context context;

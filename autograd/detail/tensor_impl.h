@@ -19,6 +19,7 @@ struct Storage : Counted {
   std::size_t block_bytes = 0;
   bool borrowed = false;         // the elements are the caller's, not in this block
   bool is_indexed_copy = false;  // a copy that indexing by a tensor made
+  bool is_superseded = false;    // a write under a transform has moved its tensor elsewhere
   std::atomic<StorageLifetime*> lifetime{nullptr};
   Ref<StorageLifetime> original;  // set in a copy where PyTorch would have a view
 };
@@ -44,6 +45,10 @@ struct TensorImpl : Counted {
   /// How often this tensor's history was replaced by a change in place. A view holds the count of its
   /// base that its own history agrees with.
   std::uint32_t rewrites = 0;
+  /// How many of the references are those of compiled functions, and how often a variable that held it has been
+  /// assigned to while there were any.
+  std::atomic<std::uint32_t> captures{0};
+  std::atomic<std::uint32_t> reassignments{0};
   /// The latest `detach` that the values came through, counted from 1, or 0.
   std::uint64_t detached_at = 0;
   int64_t numel = 1;

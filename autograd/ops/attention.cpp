@@ -170,6 +170,7 @@ Tensor allocate_after(const Tensor& model, int64_t columns) {
 /// The residual is the weights of a short sequence, which take a few times the query's memory at most.
 struct Attention {
   static constexpr kinds::Fused kind{"scaled_dot_product_attention"};
+  static constexpr size_t kValueCount = 2;
   double scale;
   bool causal;
   bool is_differentiated;
@@ -183,6 +184,7 @@ struct Attention {
     return {std::move(result), all.weights};
   }
   void backward(ReverseStep& step) const {
+    if (step.needs(3)) return differentiate_composition(PrimitiveOf<Attention, 4>(*this), step);
     const Operands all{step.input(0), step.input(1), step.input(2), step.input(3), scale, causal, step.value(1)};
     const auto like = [](const Tensor& x) { return allocate_after(x, x.size(-1)); };
     std::array<Tensor, 3> out = {like(all.query), like(all.key).zero_(), like(all.value).zero_()};
@@ -197,6 +199,10 @@ struct Attention {
     const Tensor fully_masked = all(scores == -INFINITY, -1, true);
     return matmul(dropout(where(fully_masked, 0, softmax(where(fully_masked, 0, scores), -1)), dropout_p), value);
   }
+  Values batch(const BatchStep& step) const {
+    return {dispatch(*this, step.mapped(0), step.mapped(1), step.mapped(2), step.mapped(3))};
+  }
+  auto attributes() const { return std::tie(scale, causal); }
 };
 
 }  // namespace

@@ -3,6 +3,7 @@
 
 #include <backtape/autograd/cpu/product.h>
 #include <backtape/autograd/cpu/scratch.h>
+#include <backtape/autograd/ops/arithmetic.h>
 #include <backtape/autograd/ops/convolution.h>
 #include <backtape/autograd/ops/reductions.h>
 #include <backtape/autograd/ops/window.h>
@@ -142,7 +143,21 @@ class Convolution {
     return padded_ == input_ ? out : copy_of(inner_part(out));
   }
 
+  /// The same on `times` as many images, or groups.
+  Convolution with_images(int64_t times) const {
+    return {input_.with(0, times * input_[0]), weight_, options(groups_)};
+  }
+  Convolution with_groups(int64_t times) const {
+    return {input_.with(1, times * input_[1]), weight_.with(0, times * weight_[0]), options(times * groups_)};
+  }
+  auto attributes() const { return std::tie(input_, weight_, window_.stride, window_.padding, window_.dilation); }
+
  private:
+  ConvOptions options(int64_t groups) const {
+    const kernels::Window& w = window_;
+    return {{w.stride[0], w.stride[1]}, {w.padding[0], w.padding[1]}, {w.dilation[0], w.dilation[1]}, groups};
+  }
+
   using Offsets = pool::Vector<int64_t>;
 
   Tensor inner_part(const Tensor& whole) const {
@@ -215,8 +230,9 @@ struct Conv {
            : gives == X    ? products.input_gradient(b, a)
                            : products.weight_gradient(a, b);
   }
+  std::array<Role, 2> factors() const { return {gives == X ? Weight : X, gives == Result ? Weight : Result}; }
   void transpose(ReverseStep& step) const {
-    const Role takes[] = {gives == X ? Weight : X, gives == Result ? Weight : Result};
+    const auto takes = factors();
     for (const size_t i : {0, 1}) {
       if (!step.needs(i)) continue;
       const Conv op{products, takes[i]};
@@ -226,6 +242,21 @@ struct Conv {
     }
     if (step.needs(2)) step.give(2, sum(step.grad(), {0, 2, 3}));
   }
+  /// Examples that share their weight are more images. Otherwise they are more groups.
+  Tensor batch(const BatchStep& step) const {
+    const bool are_images = gives != Weight && step.is_mapped[gives == X ? 0 : 1] == 0;
+    const auto axis_of = [&](Role role) { return are_images || role == Weight ? 0 : 1; };
+    const auto folded = [&](size_t i) {
+      return are_images && factors()[i] == Weight ? step.inputs[i] : step.folded(i, axis_of(factors()[i]));
+    };
+    const Conv op{are_images ? products.with_images(step.size) : products.with_groups(step.size), gives};
+    const Tensor& bias = step.inputs[2];
+    const bool takes_bias = are_images && step.is_mapped[2] == 0;
+    const Tensor result =
+        step.unfolded(dispatch(op, folded(0), folded(1), takes_bias ? bias : Tensor()), axis_of(gives));
+    return takes_bias || !bias.defined() ? result : result + step.mapped(2).reshape({step.size, 1, -1, 1, 1});
+  }
+  auto attributes() const { return std::tie(products, gives); }
 };
 
 Tensor convolve(const Tensor& x, const Tensor& weight, const Tensor& bias, int64_t spatial,

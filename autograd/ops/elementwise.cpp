@@ -24,20 +24,43 @@ struct UnaryFormula : kinds::Elementwise {
   Tensor (*gradient)(const Tensor& g, const Tensor& read, double p);
 };
 
+int64_t cost_of(const UnaryFormula& formula) { return formula.domain == Domain::Exact ? 2 : 12; }
+
+/// A unary op's gradient as one kernel, for programs.
+struct UnaryGradient {
+  kinds::Fused kind;
+  const UnaryFormula& of;
+  double p;
+
+  Formula formula(DType type) const { return {{kernels::of(type).unary_gradient[of.kernel], p, cost_of(of)}}; }
+  Tensor run(const Tensor& g, const Tensor& read) const { return map(g.dtype(), formula(g.dtype()).map, g, read); }
+  void backward(ReverseStep& step) const { differentiate_composition(PrimitiveOf<UnaryGradient, 2>(*this), step); }
+  Tensor composed(const Tensor& g, const Tensor& read) const { return of.gradient(g, read, p); }
+  auto attributes() const { return std::tie(of.kernel, p); }
+};
+
 struct UnaryOp {
   const UnaryFormula& kind;
   double p;
 
-  int64_t cycles_per_8() const { return kind.domain == Domain::Exact ? 2 : 12; }
-  Tensor run(const Tensor& x) const {
-    return map(x.dtype(), {kernels::of(x.dtype()).unary[kind.kernel], p, cycles_per_8()}, x);
-  }
+  kernels::Map kernel(DType type) const { return {kernels::of(type).unary[kind.kernel], p, cost_of(kind)}; }
+  Tensor run(const Tensor& x) const { return map(x.dtype(), kernel(x.dtype()), x); }
   Tensor partial(size_t /*input*/, const Tensor& g, const Call& call) const {
     const Reads reads = kind.reads[0];
     const Tensor read = reads == kFirst ? call.input(0) : reads == kResult ? call.value(0) : Tensor();
-    if (!is_final()) return kind.gradient(g, read, p);
-    return map_over(g, {kernels::of(g.dtype()).unary_gradient[kind.kernel], p, cycles_per_8()}, reads != 0 ? read : g);
+    const UnaryGradient gradient{"unary_gradient", kind, p};
+    if (is_final()) return map_over(g, gradient.formula(g.dtype()).map, reads != 0 ? read : g);
+    // The register machine is quicker with the formula's own instructions.
+    const bool is_whole = reads != 0 && g.numel() > kMostUnrolled && is_final_once_compiled();
+    return is_whole ? dispatch(gradient, g, read) : kind.gradient(g, read, p);
   }
+  Formula formula(DType type) const {
+    using enum kernels::Opcode;
+    return {kernel(type), kind.kernel == kernels::Unary::neg      ? Neg
+                          : kind.kernel == kernels::Unary::square ? Square
+                                                                  : Call};
+  }
+  auto attributes() const { return std::tie(p); }
 };
 
 Tensor unary(const UnaryFormula& formula, const Input& x, double p = 0) {
@@ -67,6 +90,10 @@ struct BinaryOp {
                                  (reads & kSecond) != 0 ? call.input(1) : Tensor(),
                                  (reads & kResult) != 0 ? call.value(0) : Tensor());
   }
+  Formula formula(DType type) const {
+    return {{kernels::of(type).binary[kind.kernel], 0, kind.cycles_per_8}, kernels::opcode_of(kind.kernel)};
+  }
+  static std::tuple<> attributes() { return {}; }
 };
 
 Tensor binary(const BinaryFormula& formula, const Operand& a, const Operand& b) {
@@ -168,7 +195,12 @@ Tensor clamp(const Input& x, std::optional<Scalar> low, std::optional<Scalar> hi
   require(low || high, "needs at least one bound");
   require(!low || !high || low->real() <= high->real(), "the lower bound is above the upper, or one is NaN");
   const DType type = std::max(result_type(x, low.value_or(false)), result_type(x, high.value_or(false)));
-  return dispatch(Clamp{low, high, is_differentiated(x)}, *Promoted(x, type));
+  if (!is_tracing()) return dispatch(Clamp{low, high, is_differentiated(x)}, *Promoted(x, type));
+  // Steps without residuals can be fused.
+  Tensor bounded = x.detach().to(type);
+  if (low) bounded = maximum(bounded, full({}, *low, type));
+  if (high) bounded = minimum(bounded, full({}, *high, type));
+  return where(bounded == x, x, bounded);
 }
 
 }  // namespace backtape

@@ -153,15 +153,23 @@ struct CheckIndices {
     }
     return indices;
   }
+  static Values batch(const BatchStep& step) { return batch_unchanged(step); }
+  auto attributes() const { return std::tie(size); }
 };
 
+/// The examples' indices into an axis of the given size, as one list of indices into their folded axes.
+Tensor folded_indices(const BatchStep& step, size_t input, int64_t size) {
+  const Tensor indices = step.mapped(input);
+  return (indices.reshape({step.size, indices.numel() / step.size}) + arange(step.size).unsqueeze(1) * size).flatten();
+}
+
 struct IndexSelect {
-  static constexpr kinds::Linear kind{"index_select", kSecond};
+  static constexpr kinds::Rearrangement kind{"index_select", kSecond};
   int64_t axis;
 
   Tensor run(const Tensor& x, const Tensor& index) const {
     const Shape shape = x.shape().with(axis, index.numel());
-    if (x.is_contiguous() || !are_few(shape.numel(), x)) return select_slices(x, axis, index);
+    if (x.is_contiguous() || !are_few(shape.numel(), x)) return select_slices(x, axis, row_major(index));
     return elements_at(x, axis, index.reshape(Shape::filled(x.dim(), 1).with(axis, index.numel())), shape);
   }
   void transpose(ReverseStep& step) const {
@@ -180,6 +188,13 @@ struct IndexSelect {
       step.give_part(0, {slice, select(grad, axis, i)});
     }
   }
+  Tensor batch(const BatchStep& step) const {
+    const Tensor& x = step.inputs[0];
+    if (step.is_mapped[1] == 0) return dispatch(IndexSelect{axis + 1}, x, step.inputs[1]);
+    if (step.is_mapped[0] == 0) return step.unfolded(dispatch(*this, x, step.inputs[1].flatten()), axis);
+    return step.unfolded(dispatch(*this, step.folded(0, axis), folded_indices(step, 1, x.size(axis + 1))), axis);
+  }
+  auto attributes() const { return std::tie(axis); }
 };
 
 struct IndexAdd {
@@ -188,23 +203,32 @@ struct IndexAdd {
 
   Tensor run(const Tensor& x, const Tensor& index, const Tensor& source) const {
     Tensor result = row_major_copy(x);
-    add_slices(result, axis, index, source);
+    add_slices(result, axis, row_major(index), source);
     return result;
   }
   void transpose(ReverseStep& step) const {
     if (step.needs(2)) step.give(2, dispatch(IndexSelect{axis}, step.grad(), step.input(1)));
     step.give(0, step.grad());
   }
+  Tensor batch(const BatchStep& step) const {
+    if (step.is_mapped[1] == 0) return dispatch(IndexAdd{axis + 1}, step.mapped(0), step.inputs[1], step.mapped(2));
+    const Tensor x = step.folded(0, axis);
+    return step.unfolded(dispatch(*this, x, folded_indices(step, 1, x.size(axis) / step.size), step.folded(2, axis)),
+                         axis);
+  }
+  auto attributes() const { return std::tie(axis); }
 };
 
 struct Gather {
-  static constexpr kinds::Linear kind{"gather", kSecond};
+  static constexpr kinds::Rearrangement kind{"gather", kSecond};
   int64_t axis;
 
   Tensor run(const Tensor& x, const Tensor& index) const { return gathered(x, axis, index); }
   void transpose(ReverseStep& step) const {
     step.give(0, scatter_add(lazy_zeros(step.input_shape(0), step.grad().dtype()), axis, step.input(1), step.grad()));
   }
+  Gather batched(int64_t /*size*/) const { return {axis + 1}; }
+  auto attributes() const { return std::tie(axis); }
 };
 
 struct ScatterAdd {
@@ -215,7 +239,7 @@ struct ScatterAdd {
     const Tensor terms = row_major(source);
     Tensor result = row_major_copy(x);
     with_type(x.dtype(), [&]<class T>() {
-      for_each_index(index, {index.shape(), axis}, x.shape()[axis],
+      for_each_index(row_major(index), {index.shape(), axis}, x.shape()[axis],
                      [from = data<T>(terms), to = data<T>(result)](int64_t place, int64_t at) {
                        to[place] = static_cast<T>(to[place] + from[at]);
                      });
@@ -226,6 +250,8 @@ struct ScatterAdd {
     if (step.needs(2)) step.give(2, dispatch(Gather{axis}, step.grad(), step.input(1)));
     step.give(0, step.grad());
   }
+  ScatterAdd batched(int64_t /*size*/) const { return {axis + 1}; }
+  auto attributes() const { return std::tie(axis); }
 };
 
 struct ScaledRows {
@@ -233,7 +259,9 @@ struct ScaledRows {
   DType type;
   double scale;
 
-  Tensor run(const Tensor& x, const Tensor& picks) const {
+  Tensor run(const Tensor& table, const Tensor& rows) const {
+    const Tensor x = row_major(table);
+    const Tensor picks = row_major(rows);
     Tensor result = allocate(x.shape().with(0, picks.numel()), type);
     const int64_t width = x.shape().without(0).numel();
     const int64_t row_bytes = width * element_size(x.dtype());
@@ -253,19 +281,23 @@ struct ScaledRows {
     });
     return result;
   }
+  auto attributes() const { return std::tie(type, scale); }
 };
 
 struct OneHot {
   static constexpr kinds::Constant kind{"one_hot"};
   int64_t classes;
 
-  Tensor run(const Tensor& labels) const {
+  Tensor run(const Tensor& given) const {
+    const Tensor labels = row_major(given);
     Tensor result = zeros(labels.shape().inserted(labels.dim(), classes), kInt64);
     auto* row = data<int64_t>(result);
     for (const int64_t width = classes; const int64_t label : labels.span<int64_t>())
       std::exchange(row, row + width)[label] = 1;
     return result;
   }
+  static Values batch(const BatchStep& step) { return batch_unchanged(step); }
+  auto attributes() const { return std::tie(classes); }
 };
 
 struct Nonzero {
@@ -354,7 +386,7 @@ Tensor scatter_add(const Input& x, Axis axis, const Tensor& index, const Tensor&
 Tensor scaled_rows(const Input& x, const Tensor& rows, DType type, double scale) {
   const OpScope scope("scaled_rows", x.where);
   require(is_floating(type) && !is_tracked(x), "takes a tensor without a gradient, and gives a float type");
-  return dispatch(ScaledRows{type, scale}, x.contiguous(), checked_indices(rows, x.size(0), "row"));
+  return dispatch(ScaledRows{type, scale}, x, checked_indices(rows, x.size(0), "row"));
 }
 
 Tensor embedding(const Input& indices, const Tensor& weight) {
@@ -365,12 +397,16 @@ Tensor embedding(const Input& indices, const Tensor& weight) {
 
 Tensor one_hot(const Input& labels, int64_t classes) {
   const OpScope scope("one_hot", labels.where);
-  if (classes < 0) classes = amax(labels).item<int64_t>() + 1;
+  if (classes < 0) classes = amax(labels).item<int64_t>(labels.where) + 1;
   return dispatch(OneHot{classes}, checked_indices(labels, classes, "label"));
 }
 
 Tensor nonzero(const Input& x) {
   const OpScope scope("nonzero", x.where);
+  require(
+      !is_hidden(x),
+      "the size of the result depends on the values of a {} tensor, which vmap and compile cannot follow; use where",
+      x.shape());
   return dispatch(Nonzero{}, x.to(kBool));
 }
 

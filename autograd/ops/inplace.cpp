@@ -1,9 +1,11 @@
+#include <backtape/autograd/compiler/trace.h>
 #include <backtape/autograd/ops.h>
 #include <backtape/autograd/ops/promotion.h>
 #include <backtape/autograd/ops/raw.h>
 #include <backtape/autograd/region.h>
 
 #include <algorithm>
+#include <set>
 
 namespace backtape {
 namespace {
@@ -54,35 +56,62 @@ void require_followable(const Tensor& target) {
 /// Makes every handle to the target stand for `result`, which has the same elements.
 void become(const Tensor& target, const Tensor& result) {
   TensorImpl& impl = target.impl();
+  if (!share_storage(target, result)) {  // it has grown into a batch, or is no longer a constant
+    const TensorImpl& moved = result.impl();
+    impl.storage->is_superseded = true;
+    std::tie(impl.storage, impl.data, impl.strides, impl.contiguous) =
+        std::tie(moved.storage, moved.data, moved.strides, moved.contiguous);
+  }
   impl.wrapper = result.impl().wrapper;
   impl.sharded |= result.impl().sharded;
   if (!is_grad_enabled()) return;
   GradState* const old = impl.edge.entry ? impl.edge.entry->outputs()[impl.edge.output].state.get() : nullptr;
   const bool retains_grad = old != nullptr && std::exchange(old->keeps_grad, false);
-  const Tensor retained = target.grad();
+  const Tensor retained = retains_grad ? target.grad() : Tensor();
   impl.set_history(result.impl().edge);
   if (retains_grad) target.retain_grad(), target.set_grad(retained);
 }
 
 void write(const Tensor& target, const Tensor& values) {
   require_distinct_elements(target);
+  if (is_transforming() && write_after_call(target, values)) return;
   if (!is_followed(target, values)) return begin_change(target), write_into(target, values);
-  require_followable(target);
-  begin_change(target);
   const Tensor base = base_of(target);
+  const bool is_pure = is_transforming() && (is_hidden(values) || is_hidden(base));
+  if (is_pure) require_changeable(target, values);
+  require_followable(target);
+  is_pure ? require_reaches_original(target) : begin_change(target);
   if (target.impl().base) {
     const Region region{base.shape(), base.strides(), target.shape(), target.strides(),
                         (data(target) - data(base)) / element_size(target.dtype())};
+    if (is_pure) broadcast_strides(values.shape(), values.strides(), target.shape());  // while the axes are the user's
     become(base, overwritten(base, region, values, true));
     become(target, view_region(base, region));
+  } else if (is_pure) {
+    const Tensor copy = values.to(base.dtype()).expand(base.shape()).clone();
+    become(base, base.is_contiguous() ? copy.contiguous() : copy);
   } else {
     become(base, dispatch(Assign{}, base, values));
   }
   target.impl().rewrites = ++base.impl().rewrites;
 }
 
+/// Collects the handles on x's storage that x itself holds.
+void find_holders(const Tensor& x, const Tensor& on, std::set<const void*>& found) {
+  if (!share_storage(x, on) || !found.insert(x.id()).second) return;
+  find_holders(base_of(x), on, found);
+  if (x.impl().wrapper) find_holders(x.impl().wrapper->value, on, found);
+}
+
+bool is_last_handle(const Tensor& x) {
+  if (!x.impl().wrapper || !is_sole_owner(x)) return is_sole_owner(x);
+  std::set<const void*> holders;  // a wrapper of `detach` is its own, and shares the storage all the same
+  find_holders(x, x, holders);
+  return x.impl().storage->is_indexed_copy || holders.size() == x.impl().storage->references;
+}
+
 void require_view(const Tensor& temporary) {
-  require(!is_sole_owner(temporary),
+  require(!is_last_handle(temporary),
           "the left side is a temporary copy, so the change would be lost. Indexing by a tensor copies: use "
           "masked_fill_, where, index_add or scatter_add");
 }
@@ -104,7 +133,7 @@ void update(const char* name, Binary op, Tensor (*compute)(const Operand&, const
   require(is_floating(target.dtype()) || type == target.dtype() || (type == kInt64 && target.dtype() == kUInt8),
           "the result is {}, which the {} {} tensor cannot hold", type, target.dtype(), target.shape());
   const Promoted value(operand, type);
-  if (is_followed(target, *value)) {
+  if (is_followed(target, *value) || is_tracing()) {
     // Products save their operands, which the write would spoil.
     const bool saves = op == Binary::Mul || op == Binary::Div;
     const bool shared = share_storage(*value, target);

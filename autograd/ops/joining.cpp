@@ -10,7 +10,7 @@ namespace {
 using namespace detail;
 
 struct Cat {
-  static constexpr kinds::Linear kind{"cat"};
+  static constexpr kinds::Rearrangement kind{"cat"};
   int64_t axis;
   DType type;
   pool::Vector<int64_t> starts;  // and the end
@@ -30,10 +30,12 @@ struct Cat {
       if (step.needs(i)) step.give(i, slice(step.grad(), axis, starts[i], starts[i + 1]));
     }
   }
+  Cat batched(int64_t /*size*/) const { return {axis + 1, type, starts}; }
+  auto attributes() const { return std::tie(axis, type, starts); }
 };
 
 struct Split {
-  static constexpr kinds::Linear kind{"split"};
+  static constexpr kinds::Rearrangement kind{"split"};
   int64_t axis;
   pool::Vector<int64_t> sizes;
 
@@ -55,11 +57,13 @@ struct Split {
     for (size_t i = 0; i < grads.size(); ++i) grads[i] = step.grad(i);
     step.give(0, cat(grads, axis));
   }
+  Split batched(int64_t /*size*/) const { return {axis + 1, sizes}; }
+  auto attributes() const { return std::tie(axis, sizes); }
 };
 
 /// The value is an input, so that the op is linear, and pads a tangent with 0.
 struct Pad {
-  static constexpr kinds::Linear kind{"pad"};
+  static constexpr kinds::Rearrangement kind{"pad"};
   Shape before, after;
 
   Tensor run(const Tensor& x, const Tensor& value) const {
@@ -86,10 +90,14 @@ struct Pad {
     for (int64_t axis = 0; axis < before.size(); ++axis) undo.before[axis] *= -1, undo.after[axis] *= -1;
     step.give(0, dispatch(undo, step.grad(), zeros({}, step.grad().dtype())));
   }
+  Tensor batch(const BatchStep& step) const {
+    return dispatch(Pad{before.inserted(0, 0), after.inserted(0, 0)}, step.mapped(0), step.inputs[1]);
+  }
+  auto attributes() const { return std::tie(before, after); }
 };
 
 struct Flip {
-  static constexpr kinds::Linear kind{"flip"};
+  static constexpr kinds::Rearrangement kind{"flip"};
   Shape axes;
 
   Tensor run(const Tensor& x) const {
@@ -105,16 +113,17 @@ struct Flip {
     return result;
   }
   void transpose(ReverseStep& step) const { step.give(0, dispatch(*this, step.grad())); }
+  Flip batched(int64_t /*size*/) const { return {after_batch(axes)}; }
+  auto attributes() const { return std::tie(axes); }
 };
 
 /// x with zeros above a diagonal, or below it.
 struct Triangle {
-  kinds::Linear kind;
+  kinds::Rearrangement kind;
   int64_t diagonal;
   bool lower;
 
   Tensor run(const Tensor& x) const {
-    require(x.dim() >= 2, "needs a matrix or a batch of them, and got {}", x.shape());
     const int64_t rows = x.size(-2);
     const int64_t columns = x.size(-1);
     const int64_t size = element_size(x.dtype());
@@ -130,7 +139,15 @@ struct Triangle {
     return result;
   }
   void transpose(ReverseStep& step) const { step.give(0, dispatch(*this, step.grad())); }
+  static Values batch(const BatchStep& step) { return batch_unchanged(step); }
+  auto attributes() const { return std::tie(diagonal); }
 };
+
+Tensor triangle(const char* name, const Input& x, int64_t diagonal, bool lower) {
+  const OpScope scope(name, x.where);
+  require(x.dim() >= 2, "needs a matrix or a batch of them, and got {}", x.shape());
+  return dispatch(Triangle{name, diagonal, lower}, x);
+}
 
 }  // namespace
 
@@ -223,14 +240,7 @@ Tensor flip(const Input& x, const Shape& axes) {
   return dispatch(op, x);
 }
 
-Tensor tril(const Input& x, int64_t diagonal) {
-  const OpScope scope("tril", x.where);
-  return dispatch(Triangle{"tril", diagonal, true}, x);
-}
-
-Tensor triu(const Input& x, int64_t diagonal) {
-  const OpScope scope("triu", x.where);
-  return dispatch(Triangle{"triu", diagonal, false}, x);
-}
+Tensor tril(const Input& x, int64_t diagonal) { return triangle("tril", x, diagonal, true); }
+Tensor triu(const Input& x, int64_t diagonal) { return triangle("triu", x, diagonal, false); }
 
 }  // namespace backtape

@@ -18,6 +18,9 @@ struct Predicate {
   Tensor run(const Tensor& a, const Tensor& b) const {
     return map(kBool, {kernels::of(a.dtype()).binary[kernel]}, a, b);
   }
+  static Values batch(const BatchStep& step) { return batch_by_broadcasting(step); }
+  Formula formula(DType type) const { return {{kernels::of(type).binary[kernel]}, kernels::opcode_of(kernel)}; }
+  auto attributes() const { return std::tie(kernel); }
 };
 
 struct Where {
@@ -29,6 +32,7 @@ struct Where {
   static Tensor partial(size_t input, const Tensor& g, const Call& call) {
     return input == 1 ? where(call.input(0), g, 0) : where(call.input(0), 0, g);
   }
+  static Formula formula(DType type) { return {{kernels::of(type).where}, kernels::Opcode::Where}; }
 };
 
 Tensor compare(const char* name, Binary op, const Operand& a, const Operand& b, bool swapped = false) {

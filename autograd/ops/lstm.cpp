@@ -79,6 +79,7 @@ struct Recurrence {
 /// The gates come in PyTorch's order: input, forget, candidate, output. The residuals are a Recurrence.
 struct Lstm {
   static constexpr kinds::Fused kind{"lstm_recurrence"};
+  static constexpr size_t kValueCount = 3;
 
   static std::array<Tensor, 3> run(const Tensor& gates, const Tensor& weight, const Tensor& h, const Tensor& c) {
     const Recurrence all{row_major_copy(gates), allocate({2, gates.size(0) + 1, h.size(0), h.size(1)}, gates.dtype())};
@@ -106,6 +107,11 @@ struct Lstm {
       hs.push_back(sigmoid(gates[3]) * tanh(cs.back()));
     }
     return stack({stack(hs), stack(cs)})[{Slice(), Slice(1)}];
+  }
+  static Values batch(const BatchStep& step) {
+    if (step.is_mapped[1] != 0) return {};
+    return {
+        step.unfolded(dispatch(Lstm{}, step.folded(0, 1), step.inputs[1], step.folded(2, 0), step.folded(3, 0)), 2)};
   }
 };
 

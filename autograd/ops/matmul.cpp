@@ -55,6 +55,14 @@ struct Matmul {
     if (step.needs(0)) step.give(0, matmul_in_order(step.grad(), step.input(1).mT(), is_column_major[0]));
     if (step.needs(1)) step.give(1, matmul_in_order(step.input(0).mT(), step.grad(), is_column_major[1]));
   }
+  static Tensor batch(const BatchStep& step) {
+    const int64_t rank = std::max(step.example_rank(0), step.example_rank(1));
+    const Tensor a = step.aligned(0, rank);
+    const Tensor b = step.aligned(1, rank);
+    // One matrix times each example's column is one product, with the columns as rows.
+    return a.dim() == 2 && b.size(-1) == 1 ? matmul(b.mT(), a.mT()).mT() : matmul(a, b);
+  }
+  auto attributes() const { return std::tie(is_column_major); }
 };
 
 /// x weightᵀ + bias, for a matrix x.
@@ -79,6 +87,13 @@ struct Affine {
     if (step.needs(1)) step.give(1, matmul_in_order(step.grad().mT(), step.input(0), is_weight_column_major));
     step.give(2, step.grad());
   }
+  static Tensor batch(const BatchStep& step) {
+    const Tensor& x = step.inputs[0];
+    if (step.is_mapped[1] + step.is_mapped[2] == 0) return linear(x, step.inputs[1], step.inputs[2]);
+    const Tensor product = matmul(x, step.inputs[1].mT());
+    return step.inputs[2].defined() ? product + step.aligned(2, 2) : product;
+  }
+  auto attributes() const { return std::tie(is_weight_column_major); }
 };
 
 /// Applies an op on matrices to the rows of any tensor.

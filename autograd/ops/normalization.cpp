@@ -37,12 +37,13 @@ Tensor checked_or(const Tensor& given, double otherwise, const Tensor& x, const 
   if (!given.defined()) return full(shape, otherwise, x.dtype());
   require(given.shape() == shape, "an input of shape {} takes parameters and statistics of {}, not {}", x.shape(),
           shape, given.shape());
-  return given.contiguous();
+  return given;
 }
 
-/// Over the last axis of a row-major x.
+/// Over the last axis.
 struct LayerNorm {
   static constexpr kinds::Fused kind{"layer_norm"};
+  static constexpr size_t kValueCount = 1;
   double eps;
 
   Normalization rows_of(const Tensor& x, const Tensor& scale, const Tensor& out) const {
@@ -53,7 +54,8 @@ struct LayerNorm {
             .scale = data(scale),
             .eps = eps};
   }
-  Tensor run(const Tensor& x, const Tensor& scale, const Tensor& shift) const {
+  Tensor run(const Tensor& input, const Tensor& weight, const Tensor& bias) const {
+    const auto [x, scale, shift] = std::tuple(row_major(input), row_major(weight), row_major(bias));
     Tensor result = allocate_as(x, x.dtype());
     Normalization rows = rows_of(x, scale, result);
     rows.shift = data(shift);
@@ -62,8 +64,8 @@ struct LayerNorm {
   }
   void backward(ReverseStep& step) const {
     const Tensor upstream = row_major(step.grad());
-    const Tensor x = step.input(0);
-    const Tensor scale = step.input(1);
+    const Tensor x = row_major(step.input(0));
+    const Tensor scale = row_major(step.input(1));
     Tensor out = allocate_as(upstream, upstream.dtype());
     Normalization rows = rows_of(x, scale, out);
     rows.grad = data(upstream);
@@ -77,12 +79,17 @@ struct LayerNorm {
     return (rough - mean(rough, -1, true)) * rsqrt(var(x, -1, {.correction = 0, .keepdim = true}) + eps) * scale +
            shift;
   }
+  Values batch(const BatchStep& step) const {
+    if (step.is_mapped[1] + step.is_mapped[2] != 0) return {};
+    return {dispatch(*this, step.inputs[0], step.inputs[1], step.inputs[2])};
+  }
+  auto attributes() const { return std::tie(eps); }
 };
 
 /// The channels of x as the columns of a matrix in memory, about a mean.
 class Columns {
  public:
-  Columns(const Tensor& x, Tensor mean) : x_(laid_out(x)), mean_(std::move(mean)) {}
+  Columns(const Tensor& x, const Tensor& mean) : x_(laid_out(x)), mean_(row_major(mean)) {}
   static Tensor laid_out(const Tensor& x) { return in_order(x, order_with_last(x.dim(), 1)); }
 
   Tensor moments(const Tensor& grad) const {
@@ -147,11 +154,17 @@ struct BatchStatistics {
     if (x.dtype() == kFloat32 && !all_finite(moments)) return run(x.to(kFloat64));  // they may fit there
     return {rough + moments[1], relu(moments[0] - square(moments[1]))};
   }
+  Values batch(const BatchStep& step) const {
+    const Values of_all = dispatch(*this, step.folded(0, 1));
+    return {step.unfolded(of_all[0], 0), step.unfolded(of_all[1], 0)};
+  }
+  auto attributes() const { return std::tie(population.count); }
 };
 
 /// `inverse` is 1 over the deviation. In training, it and the mean are x's own, and the derivatives allow for that.
 struct BatchNorm {
   static constexpr kinds::Fused kind{"batch_norm"};
+  static constexpr size_t kValueCount = 1;
   BatchNormStep options;
   Population population;
 
@@ -160,7 +173,7 @@ struct BatchNorm {
   }
   static Tensor run(const Tensor& x, const Tensor& scale, const Tensor& shift, const Tensor& mean,
                     const Tensor& inverse) {
-    return Columns(x, mean).affine(scale * inverse, shift);
+    return Columns(x, mean).affine(scale * inverse, row_major(shift));
   }
   void backward(ReverseStep& step) const {
     const Columns columns(step.input(0), step.input(3));
@@ -182,6 +195,7 @@ struct BatchNorm {
                                          : (x - over_channels(mean, x)) * over_channels(inverse, x);
     return unit * over_channels(scale, x) + over_channels(shift, x);
   }
+  auto attributes() const { return std::tie(options.training, options.eps); }
 };
 
 /// x with its channels last in memory. If that takes a copy, forward and backward share it.

@@ -30,6 +30,8 @@ struct MaxPool {
     return {std::move(result), std::move(taps)};
   }
   void backward(ReverseStep& step) const;
+  static Values batch(const BatchStep& step) { return batch_by_folding(step); }
+  auto attributes() const { return std::tie(w.image, w.kernel, w.stride, w.padding, w.dilation); }
 };
 
 /// Adds each window's value at its winner's place.
@@ -37,7 +39,8 @@ struct MaxUnpool {
   static constexpr kinds::Linear kind{"max_unpool", kSecond};
   kernels::Window w;
 
-  Tensor run(const Tensor& values, const Tensor& taps) const {
+  Tensor run(const Tensor& values, const Tensor& winners) const {
+    const Tensor taps = in_order(winners, channels_last());
     const Tensor terms = in_order(values, channels_last());
     Tensor out = allocate_images({values.size(0), w.channels, w.image[0], w.image[1]}, values.dtype());
     parallel_for(values.size(0), out.numel(), [&](int64_t begin, int64_t end) {
@@ -56,6 +59,8 @@ struct MaxUnpool {
     const Tensor places = (row * w.image[1] + column).to(kInt64).flatten(2);
     step.give(0, gather(step.grad().flatten(2), 2, places).reshape(tap.shape()));
   }
+  static Values batch(const BatchStep& step) { return batch_by_folding(step); }
+  auto attributes() const { return std::tie(w.image, w.kernel, w.stride, w.padding, w.dilation); }
 };
 
 void MaxPool::backward(ReverseStep& step) const { step.give(0, dispatch(MaxUnpool{w}, step.grad(), step.value(1))); }

@@ -15,17 +15,28 @@ using namespace detail;
 
 std::atomic<std::uint64_t> seed_for_new_threads = 0;
 std::atomic<int64_t> threads_seeded = 0;
+constinit thread_local std::optional<Generator> threads_generator;
 
-/// Takes the next numbers of a generator, which `run` holds with the distribution.
-template <class Run>
+/// Takes the next numbers of a generator, for `fill(shape, generator, parameters...)`.
+template <class Fill, class... Parameters>
 struct Draw {
   kinds::Effect kind;
-  Run run;
+  Shape shape;
+  Generator* given;  // null for that of whichever thread runs it
+  std::tuple<Parameters...> parameters;
+
+  Generator* generator() const { return given != nullptr ? given : &default_generator(); }
+  Tensor run() const {
+    return std::apply([&](const auto&... each) { return Fill()(shape, *generator(), each...); }, parameters);
+  }
+  Draw batched(int64_t size) const { return {kind, shape.inserted(0, size), given, parameters}; }
+  auto attributes() const { return std::tuple(shape, parameters, reinterpret_cast<std::uintptr_t>(given)); }
 };
 
-template <class Run>
-Tensor draw(const char* name, Run run, const auto&... inputs) {
-  return dispatch(Draw<Run>{name, std::move(run)}, inputs...);
+template <class Fill, class... Parameters>
+Tensor draw(const char* name, const Shape& shape, Generator& generator, Fill /*fill*/, Parameters... parameters) {
+  const bool is_default = threads_generator && &generator == &*threads_generator;
+  return dispatch(Draw<Fill, Parameters...>{name, shape, is_default ? nullptr : &generator, {parameters...}});
 }
 
 /// Throws unless its input is true everywhere.
@@ -34,6 +45,26 @@ struct Check {
   std::string message;
 
   Tensor run(const Tensor& holds) const { return require(all(holds).item<bool>(), "{}", message), holds; }
+  static Values batch(const BatchStep& step) { return batch_unchanged(step); }
+  auto attributes() const { return std::tuple(std::hash<std::string>()(message)); }
+};
+
+/// For each number u in [0, 1), the first place in its row of running totals that is above u times the last.
+struct Pick {
+  static constexpr kinds::Constant kind{"multinomial"};
+
+  static Tensor run(const Tensor& running_totals, const Tensor& draws) {
+    const auto [totals, uniform] = std::pair(row_major(running_totals), row_major(draws));
+    Tensor result = allocate(draws.shape(), kInt64);
+    for (int64_t i = 0; i < result.numel(); ++i) {
+      const std::span row(data<double>(totals) + i / draws.size(-1) * totals.size(-1),
+                          static_cast<size_t>(totals.size(-1)));
+      const double target = std::min(data<double>(uniform)[i] * row.back(), std::nextafter(row.back(), 0.0));
+      data<int64_t>(result)[i] = std::ranges::upper_bound(row, target) - row.begin();
+    }
+    return result;
+  }
+  static Values batch(const BatchStep& step) { return batch_unchanged(step); }
 };
 
 /// A result that has only x's shape from it still belongs to x's shard.
@@ -42,20 +73,22 @@ Tensor sharded_like(const Tensor& x, Tensor result) {
   return result;
 }
 
-template <class T>
-Tensor drawn(const char* name, const Shape& shape, Generator& generator, const auto& from_bits) {
-  return draw(name, [shape, from_bits, &generator] {
-    Tensor result = allocate(shape, dtype_of<T>);
+/// Each element is `from_bits(64 random bits, parameters...)`.
+template <class FromBits, class... Parameters>
+Tensor drawn(const char* name, const Shape& shape, Generator& generator, FromBits /*from_bits*/,
+             Parameters... parameters) {
+  const auto fill = [](const Shape& sizes, Generator& source, Parameters... each) {
+    using T = decltype(FromBits()(std::uint64_t{0}, each...));
+    Tensor result = allocate(sizes, dtype_of<T>);
     T* const values = data<T>(result);
-    const Generator stream = generator.take(result.numel());
+    const Generator stream = source.take(result.numel());
     parallel_for(result.numel(), 4 * result.numel(), [&](int64_t begin, int64_t end) {
-      for (int64_t i = begin; i < end; ++i) values[i] = from_bits(stream.peek(i));
+      for (int64_t i = begin; i < end; ++i) values[i] = FromBits()(stream.peek(i), each...);
     });
     return result;
-  });
+  };
+  return draw(name, shape, generator, fill, parameters...);
 }
-
-constinit thread_local std::optional<Generator> threads_generator;
 
 /// The least number of the type that is not below `low`, and the greatest that is below `high`.
 template <class T>
@@ -67,6 +100,52 @@ std::pair<double, double> bounds_in(double low, double high) {
   return {least < low ? std::nextafter(least, kLargest) : least,
           greatest >= high ? std::nextafter(greatest, -kLargest) : greatest};
 }
+
+Tensor fill_uniform(const Shape& shape, Generator& generator, DType type, double low, double high) {
+  Tensor result = rand(shape, type, generator);
+  // The width can overflow, and rounding can reach either bound.
+  const auto [least, greatest] = type == kFloat32 ? bounds_in<float>(low, high) : bounds_in<double>(low, high);
+  if (least > greatest) return result.fill_(low);
+  const double parts = high - low > std::numeric_limits<float>::max() ? 2 : 1;
+  (result *= high / parts - low / parts) += low / parts;
+  if (parts != 1) result *= parts;
+  map_into(result, {kernels::of(type).clamp}, result, full({}, least, type), full({}, greatest, type));
+  return result;
+}
+
+/// Box and Muller's transform: a radius and an angle give two independent values.
+Tensor fill_normal(const Shape& shape, Generator& generator, DType type) {
+  const int64_t count = shape.numel();
+  const int64_t pairs = ceil_div(count, 2);
+  Tensor result = allocate(shape, type);
+  Generator radii = generator.take(pairs);
+  Generator angles = generator.take(pairs);
+  int64_t first = 0;
+  do {  // a cacheful at a time
+    const int64_t size = std::min<int64_t>(pairs - first, 1 << 16);
+    const int64_t sines = std::min(size, count - pairs - first);
+    const Tensor radius = sqrt(-2 * log(1 - rand({size}, type, radii)));
+    const Tensor angle = 2 * std::numbers::pi * rand({size}, type, angles);
+    copy_into(alias(result, {size}, {1}, first), radius * cos(angle));
+    copy_into(alias(result, {sines}, {1}, pairs + first), slice(radius * sin(angle), 0, 0, sines));
+    first += size;
+  } while (first < pairs);
+  return result;
+}
+
+/// Each row is a permutation.
+Tensor fill_permutations(const Shape& shape, Generator& generator) {
+  const int64_t count = shape.back();
+  Tensor result = row_major_copy(arange(count).expand(shape));
+  for (auto* row = data<int64_t>(result); row < data<int64_t>(result) + result.numel(); row += count) {
+    for (int64_t i = count - 1; i > 0; --i) std::swap(row[i], row[generator.below(i + 1)]);
+  }
+  return result;
+}
+
+/// A function as a type.
+template <auto kFunction>
+constexpr auto kCall = [](auto&... arguments) { return kFunction(arguments...); };
 
 }  // namespace
 
@@ -85,12 +164,11 @@ void manual_seed(std::uint64_t seed) {
 Tensor rand(const Shape& shape, DType type, Generator& generator) {
   require(is_floating(type), "random real numbers need a float type, not {}", type);
   if (type == kFloat32) {
-    return drawn<float>("rand", shape, generator,
-                        [](std::uint64_t bits) { return static_cast<float>(static_cast<int>(bits >> 40)) * 0x1p-24F; });
+    return drawn("rand", shape, generator,
+                 [](std::uint64_t bits) { return static_cast<float>(static_cast<int>(bits >> 40)) * 0x1p-24F; });
   }
-  return drawn<double>("rand", shape, generator, [](std::uint64_t bits) {
-    return static_cast<double>(static_cast<int64_t>(bits >> 11)) * 0x1p-53;
-  });
+  return drawn("rand", shape, generator,
+               [](std::uint64_t bits) { return static_cast<double>(static_cast<int64_t>(bits >> 11)) * 0x1p-53; });
 }
 
 Tensor rand(const Shape& shape, Generator& generator) { return rand(shape, kFloat32, generator); }
@@ -100,39 +178,11 @@ Tensor rand_like(const Input& x, Generator& generator) {
 
 Tensor uniform(double low, double high, const Shape& shape, DType type, Generator& generator) {
   require(low <= high, "uniform: {} is above {}", low, high);
-  return draw("uniform", [=, &generator] {
-    Tensor result = rand(shape, type, generator);
-    // The width can overflow, and rounding can reach either bound.
-    const auto [least, greatest] = type == kFloat32 ? bounds_in<float>(low, high) : bounds_in<double>(low, high);
-    if (least > greatest) return result.fill_(low);
-    const double parts = high - low > std::numeric_limits<float>::max() ? 2 : 1;
-    (result *= high / parts - low / parts) += low / parts;
-    if (parts != 1) result *= parts;
-    map_into(result, {kernels::of(type).clamp}, result, full({}, least, type), full({}, greatest, type));
-    return result;
-  });
+  return draw("uniform", shape, generator, kCall<fill_uniform>, type, low, high);
 }
 
 Tensor randn(const Shape& shape, DType type, Generator& generator) {
-  return draw("randn", [shape, type, &generator] {
-    // Box and Muller's transform: a radius and an angle give two independent values.
-    const int64_t count = shape.numel();
-    const int64_t pairs = ceil_div(count, 2);
-    Tensor result = allocate(shape, type);
-    Generator radii = generator.take(pairs);
-    Generator angles = generator.take(pairs);
-    int64_t first = 0;
-    do {  // a cacheful at a time
-      const int64_t size = std::min<int64_t>(pairs - first, 1 << 16);
-      const int64_t sines = std::min(size, count - pairs - first);
-      const Tensor radius = sqrt(-2 * log(1 - rand({size}, type, radii)));
-      const Tensor angle = 2 * std::numbers::pi * rand({size}, type, angles);
-      copy_into(alias(result, {size}, {1}, first), radius * cos(angle));
-      copy_into(alias(result, {sines}, {1}, pairs + first), slice(radius * sin(angle), 0, 0, sines));
-      first += size;
-    } while (first < pairs);
-    return result;
-  });
+  return draw("randn", shape, generator, kCall<fill_normal>, type);
 }
 
 Tensor randn(const Shape& shape, Generator& generator) { return randn(shape, kFloat32, generator); }
@@ -149,17 +199,14 @@ Tensor normal(double mean, double deviation, const Shape& shape, DType type, Gen
 Tensor randint(int64_t low, int64_t high, const Shape& shape, Generator& generator) {
   int64_t range = 0;
   require(low < high && !__builtin_sub_overflow(high, low, &range), "randint: cannot draw from [{}, {})", low, high);
-  return drawn<int64_t>("randint", shape, generator,
-                        [=](std::uint64_t bits) { return low + Generator::scaled(bits, range); });
+  const auto from_bits = [](std::uint64_t bits, int64_t first, int64_t count) {
+    return first + Generator::scaled(bits, count);
+  };
+  return drawn("randint", shape, generator, from_bits, low, range);
 }
 
 Tensor randperm(int64_t count, Generator& generator) {
-  return draw("randperm", [count, &generator] {
-    Tensor result = arange(count);
-    auto* const values = data<int64_t>(result);
-    for (int64_t i = count - 1; i > 0; --i) std::swap(values[i], values[generator.below(i + 1)]);
-    return result;
-  });
+  return draw("randperm", {count}, generator, kCall<fill_permutations>);
 }
 
 Tensor bernoulli(const Input& probabilities, Generator& generator) {
@@ -183,8 +230,10 @@ Tensor dropout(const Input& x, double p, bool training, Generator& generator) {
     for_part.emplace(shard->generator.take(each * shard->whole)).take(each * shard->first);
   }
   const auto factors = [&]<class T>(T kept) {
-    return drawn<T>("dropout", x.shape(), for_part ? *for_part : generator,
-                    [=](std::uint64_t bits) { return kept * static_cast<T>(bits >> 11 >= threshold); });
+    const auto from_bits = [](std::uint64_t bits, T factor, std::uint64_t least) {
+      return factor * static_cast<T>(bits >> 11 >= least);
+    };
+    return drawn("dropout", x.shape(), for_part ? *for_part : generator, from_bits, kept, threshold);
   };
   const double kept = p < 1 ? 1 / (1 - p) : 0;
   return x * (x.dtype() == kFloat32 ? factors(static_cast<float>(kept)) : factors(kept));
@@ -202,16 +251,7 @@ Tensor multinomial(const Input& weights, int64_t count, bool replacement, Genera
     // The Gumbel top-k trick: the largest log-weights plus Gumbel noise are a sample without replacement.
     return topk(log(exact) - log(-log(rand_like(exact, generator) + 0x1p-55)), count).indices;
   }
-  const auto pick = [count, &generator](const Tensor& totals) {
-    Tensor result = allocate(totals.shape().with(-1, count), kInt64);
-    for (int64_t i = 0; i < result.numel(); ++i) {
-      const std::span row(data<double>(totals) + i / count * totals.size(-1), static_cast<size_t>(totals.size(-1)));
-      const double target = std::min(generator.uniform() * row.back(), std::nextafter(row.back(), 0.0));
-      data<int64_t>(result)[i] = std::ranges::upper_bound(row, target) - row.begin();
-    }
-    return result;
-  };
-  return draw("multinomial", pick, cumsum(exact, -1));
+  return dispatch(Pick{}, cumsum(exact, -1), rand(exact.shape().with(-1, count), kFloat64, generator));
 }
 
 }  // namespace backtape

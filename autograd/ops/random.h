@@ -12,6 +12,10 @@ class Generator {
   /// One of a seed's numbered streams, which are independent. Stream 0 is `Generator(seed)`.
   Generator(std::uint64_t seed, int64_t stream) : Generator(stream == 0 ? seed : ~Generator(seed).peek(stream)) {}
 
+  Generator(const Generator& other) : state_(other.state_) {}
+  Generator& operator=(const Generator& other) { return state_ = other.state_, *this; }
+  ~Generator() = default;
+
   /// The place in the stream.
   std::uint64_t state() const { return state_; }
   void set_state(std::uint64_t state) { state_ = state; }
@@ -36,6 +40,8 @@ class Generator {
     return static_cast<int64_t>(
         __extension__ static_cast<unsigned __int128>(bits) * static_cast<std::uint64_t>(bound) >> 64);
   }
+  /// For backtape's own use: it tells whether the generator was made inside a transform.
+  std::uint64_t birth() const { return birth_; }
 
  private:
   static constexpr std::uint64_t kStep = 0x9E3779B97F4A7C15;
@@ -46,6 +52,7 @@ class Generator {
   }
 
   std::uint64_t state_;
+  std::uint64_t birth_ = detail::context.last_storage_id;
 };
 
 /// The calling thread's generator. Each thread has its own stream, so threads never disturb each other.

@@ -63,6 +63,14 @@ struct ArgExtreme {
     const Shape shape = keepdim ? kept : indices.shape().without(axis);
     return alias(indices, shape, contiguous_strides(shape));
   }
+  Tensor batch(const BatchStep& step) const {
+    const Tensor& x = step.inputs[0];
+    if (!is_flat) return dispatch(ArgExtreme{kind, reduction, axis + 1, false, keepdim}, x);
+    const Tensor rows = x.reshape({step.size, x.numel() / step.size});
+    return dispatch(ArgExtreme{kind, reduction, 1, false, false}, rows)
+        .reshape(Shape::filled(keepdim ? x.dim() : 1, 1).with(0, step.size));
+  }
+  auto attributes() const { return std::tie(axis, is_flat, keepdim); }
 };
 
 Tensor arg_extreme(const char* name, kernels::Reduction reduction, const Input& x, std::optional<Axis> named,
@@ -104,6 +112,8 @@ struct TopK {
       for (int64_t i = 0; i < k; ++i) best[i] = items[i].second;
     });
   }
+  TopK batched(int64_t /*size*/) const { return {axis + 1, k, largest}; }
+  auto attributes() const { return std::tie(axis, k, largest); }
 };
 
 ValuesAndIndices picked(const Tensor& x, int64_t axis, const Tensor& indices, bool keepdim) {

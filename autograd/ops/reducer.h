@@ -29,6 +29,8 @@ struct ReducedAxes {
   /// The elements that go into each result.
   int64_t count(const Shape& shape) const;
   ReducedAxes with_keepdim() const { return {bits, true}; }
+  ReducedAxes batched() const { return {bits << 1, keepdim}; }
+  auto attributes() const { return std::tie(bits, keepdim); }
   /// The op `sum` over them.
   Tensor sum(const Tensor& x) const;
 

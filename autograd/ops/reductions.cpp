@@ -34,6 +34,9 @@ struct Sum {
             "it adds up this rank's examples alone; take their mean, or the DataParallel's batch_sum");
     step.give(0, step.grad().reshape(axes.kept(step.input_shape(0))).expand(step.input_shape(0)));
   }
+  Sum batched(int64_t /*size*/) const { return {axes.batched(), is_of_a_shard}; }
+  Summation summation() const { return {axes.bits, false}; }
+  auto attributes() const { return std::tie(axes); }
 };
 
 struct Mean {
@@ -58,6 +61,9 @@ struct Mean {
     const Shape& shape = step.input_shape(0);
     step.give(0, (step.grad() / axes.count(shape)).reshape(axes.kept(shape)).expand(shape));
   }
+  Mean batched(int64_t /*size*/) const { return {axes.batched()}; }
+  Summation summation() const { return {axes.bits, true}; }
+  auto attributes() const { return std::tie(axes); }
 };
 
 struct Extreme {
@@ -74,6 +80,8 @@ struct Extreme {
     const Tensor winners = (x == call.value(0).reshape(axes.kept(x.shape()))).to(g.dtype());
     return winners * (g / axes.with_keepdim().sum(winners));
   }
+  Extreme batched(int64_t /*size*/) const { return {kind, axes.batched(), reduction}; }
+  auto attributes() const { return std::tie(axes); }
 };
 
 Tensor extreme(const char* name, Reduction reduction, const Input& x, const Axes& named, bool keepdim) {
@@ -93,6 +101,8 @@ struct Truth {
     const Reducer reduce(x, axes);
     return reduce.result(x.dtype() == kBool ? reduce(reduction) : reduce(reduction, converted_to(kBool)));
   }
+  Truth batched(int64_t /*size*/) const { return {kind, axes.batched(), reduction}; }
+  auto attributes() const { return std::tie(axes); }
 };
 
 Tensor truth(const char* name, Reduction reduction, const Input& x, const Axes& axes, bool keepdim) {
@@ -121,6 +131,8 @@ struct LogSumExp {
     const Tensor powers = exp(call.input(0) - call.value(1));
     return powers * (g / axes.with_keepdim().sum(powers));
   }
+  LogSumExp batched(int64_t /*size*/) const { return {axes.batched(), is_differentiated}; }
+  auto attributes() const { return std::tie(axes); }
 };
 
 /// Running sums from either end. They are kept in the widest type, so that float32 does not stall.
@@ -164,6 +176,8 @@ struct Cumsum {
     return result;
   }
   void transpose(ReverseStep& step) const { step.give(0, dispatch(Cumsum{axis, !backwards}, step.grad())); }
+  Cumsum batched(int64_t /*size*/) const { return {axis + 1, backwards}; }
+  auto attributes() const { return std::tie(axis, backwards); }
 };
 
 }  // namespace

@@ -40,14 +40,18 @@ struct Softmax {
     });
     step.give(0, std::move(out));
   }
+  Softmax batched(int64_t /*size*/) const { return {kind, axis + 1, log}; }
+  auto attributes() const { return std::tie(axis); }
 };
 
 /// The residual is each loss's slope by its row.
 struct CrossEntropy {
   static constexpr kinds::Fused kind{"softmax_cross_entropy"};
+  static constexpr size_t kValueCount = 2;
 
-  static std::array<Tensor, 2> run(const Tensor& logits, const Tensor& labels) {
+  static std::array<Tensor, 2> run(const Tensor& logits, const Tensor& targets) {
     const Tensor x = row_major(logits);
+    const Tensor labels = row_major(targets);
     const int64_t classes = x.size(1);
     Tensor losses = allocate(labels.shape(), x.dtype());
     Tensor slopes = allocate_as(x, x.dtype());
@@ -62,6 +66,7 @@ struct CrossEntropy {
   static Tensor composed(const Tensor& logits, const Tensor& labels) {
     return -gather(log_softmax(logits, 1), 1, labels.unsqueeze(1)).squeeze(1);
   }
+  static Values batch(const BatchStep& step) { return batch_by_folding(step); }
 };
 
 Tensor normalized(const char* name, const Input& x, int64_t axis, bool log) {

@@ -116,6 +116,8 @@ struct Variance {
     return along(offsets, is_final() ? call.value(2) : dispatch(Variance{kind, axes.with_keepdim(), divisor, true}, x),
                  g / divisor);
   }
+  Variance batched(int64_t /*size*/) const { return {kind, axes.batched(), divisor, is_root}; }
+  auto attributes() const { return std::tie(axes, divisor); }
 };
 
 Tensor variance(const char* name, const Input& x, const Axes& named, VarianceOptions options, bool is_root) {
@@ -149,6 +151,8 @@ struct Norm {
     const Tensor winners = (abs(x) == length).to(x.dtype());
     return sign(x) * winners * (g / axes.with_keepdim().sum(winners));
   }
+  Norm batched(int64_t /*size*/) const { return {axes.batched(), p, is_differentiated}; }
+  auto attributes() const { return std::tie(axes, p); }
 };
 
 }  // namespace

@@ -45,7 +45,7 @@ std::optional<Shape> strides_for(const Tensor& x, const Shape& sizes) {
 
 /// A view if the strides allow, or else a copy.
 struct Reshape {
-  static constexpr kinds::Linear kind{"reshape"};
+  static constexpr kinds::Rearrangement kind{"reshape"};
   Shape shape;
 
   Tensor run(const Tensor& x) const {
@@ -66,10 +66,12 @@ struct Reshape {
     box.whole = input;
     return true;
   }
+  Reshape batched(int64_t size) const { return {shape.inserted(0, size)}; }
+  auto attributes() const { return std::tie(shape); }
 };
 
 struct Permute {
-  static constexpr kinds::Linear kind{"permute"};
+  static constexpr kinds::Rearrangement kind{"permute"};
   Shape axes;
 
   Shape permuted(const Shape& list) const {
@@ -87,19 +89,25 @@ struct Permute {
     box = box.within({input, {}, box.whole, permuted(contiguous_strides(input))});
     return true;
   }
+  Permute batched(int64_t /*size*/) const { return {after_batch(axes).inserted(0, 0)}; }
+  auto attributes() const { return std::tie(axes); }
 };
 
 struct Expand {
-  static constexpr kinds::Linear kind{"expand"};
+  static constexpr kinds::Rearrangement kind{"expand"};
   Shape shape;
 
   Tensor run(const Tensor& x) const { return view(x, shape, broadcast_strides(x.shape(), x.strides(), shape)); }
   static void transpose(ReverseStep& step) { step.give(0, step.grad()); }  // the sweep sums it
+  Tensor batch(const BatchStep& step) const {
+    return dispatch(Expand{shape.inserted(0, step.size)}, step.aligned(0, shape.size()));
+  }
+  auto attributes() const { return std::tie(shape); }
 };
 
 /// `length` indices along an axis, `step` apart. Without a length there is one, and the axis goes.
 struct Narrow {
-  static constexpr kinds::Linear kind{"slice"};
+  static constexpr kinds::Rearrangement kind{"slice"};
   int64_t axis, start, step;
   std::optional<int64_t> length;
 
@@ -119,6 +127,8 @@ struct Narrow {
     box = box.within(region(input, contiguous_strides(input)));
     return true;
   }
+  Narrow batched(int64_t /*size*/) const { return {axis + 1, start, step, length}; }
+  auto attributes() const { return std::tie(axis, start, step, length); }
 };
 
 /// A gapless copy in any type, in x's memory order or row-major.
@@ -132,11 +142,16 @@ struct Copy {
     return x.dtype() == type ? copy_of(x) : map(type, {kernels::of(x.dtype()).cast_to[type]}, x);
   }
   static void transpose(ReverseStep& step) { step.give(0, step.grad()); }
+  static Values batch(const BatchStep& step) { return batch_unchanged(step); }
+  Formula formula(DType from) const { return {{kernels::of(from).cast_to[type]}, kernels::Opcode::Same}; }
+  auto attributes() const { return std::tie(type, is_row_major); }
 };
 
 struct Detach {
   static constexpr kinds::Constant kind{"detach"};
   static Tensor run(const Tensor& x) { return alias(x); }
+  static Values batch(const BatchStep& step) { return batch_unchanged(step); }
+  static Formula formula(DType type) { return {{kernels::of(type).cast_to[type]}, kernels::Opcode::Same}; }
 };
 
 /// If it was we who chose x's memory order, PyTorch's would be row-major, and a copy here would be a view there.
@@ -201,13 +216,14 @@ Tensor expand(const Input& x, const Shape& sizes) {
   for (int64_t back = 1; back <= std::min(x.dim(), shape.size()); ++back) {
     if (shape[shape.size() - back] == -1) shape[shape.size() - back] = x.size(-back);
   }
-  shape.numel();  // refuses negative and huge sizes
+  shape.numel();                                                            // refuses negative and huge sizes
+  if (is_transforming()) broadcast_strides(x.shape(), x.strides(), shape);  // while the axes are the user's
   return dispatch(Expand{shape}, x);
 }
 
 Tensor unexpanded(const Input& x) {
   Tensor result = x;
-  for (int64_t axis = 0; axis < x.dim() && !is_tracked(x); ++axis) {
+  for (int64_t axis = 0; axis < x.dim() && !x.requires_grad() && !is_wrapped(x); ++axis) {
     if (x.strides()[axis] == 0 && x.size(axis) > 1) result = slice({result, x.where}, axis, 0, 1);
   }
   return result;
@@ -250,7 +266,7 @@ Tensor to(const Input& x, DType type) {
 
 Tensor Tensor::detach() const {
   static std::atomic<std::uint64_t> detaches = 0;
-  Tensor result = impl().wrapper ? dispatch(Detach{}, *this) : alias(*this);
+  Tensor result = impl().wrapper || is_transforming() ? dispatch(Detach{}, *this) : alias(*this);
   result.impl_->detached_at = impl_->requires_grad || impl_->wrapper ? ++detaches : impl_->detached_at;
   return result;
 }

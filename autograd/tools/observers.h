@@ -20,6 +20,7 @@ class [[nodiscard]] AnomalyGuard final : detail::Observer {
 
  private:
   void produced(const Tensor& value) override;
+  bool is_debugging() const override { return true; }
 
   AnomalyOptions options_;
 };

@@ -2,70 +2,59 @@
 #include <backtape/autograd/entry.h>
 #include <backtape/autograd/ops.h>
 #include <backtape/autograd/transforms/functional.h>
-#include <backtape/autograd/wrapper.h>
+#include <backtape/autograd/transforms/lists.h>
+#include <backtape/autograd/transforms/recorded_call.h>
 
 #include <algorithm>
 #include <set>
 
 namespace backtape {
+namespace detail {
+
+RecordedCall::RecordedCall(const TensorFunction& function, const Tensors& given) {
+  std::set<const Entry*> own_leaves;
+  for (const Tensor& input : given) {
+    const Override as_before(context.grad_enabled, was_recording_);
+    inputs.push_back(differentiable_stand_in(input));
+    if (inputs.back().is_leaf()) own_leaves.insert(inputs.back().impl().edge.entry.get());
+  }
+  output = function(inputs);
+  if (!was_recording_ || !output.requires_grad()) return;
+  const auto is_foreign_leaf = [&](const Edge& edge) {
+    return edge.entry && edge.entry->is_leaf() && !own_leaves.contains(edge.entry.get());
+  };
+  differentiable_ = is_foreign_leaf(output.impl().edge);
+  for_each_entry({&output.impl().edge, 1}, 0,
+                 [&](Entry& entry) { differentiable_ |= std::ranges::any_of(entry.inputs(), is_foreign_leaf); });
+}
+
+void RecordedCall::require_one_element(const char* name) const {
+  require(output.numel() == 1, "{}: the function gives the shape {}, not one element", name, output.shape());
+}
+
+Tensors RecordedCall::pull_back(const Tensors& from, const Tensors& to, const Tensors& upstream) const {
+  const bool records = differentiable_ || (was_recording_ && std::ranges::any_of(upstream, needs_gradient));
+  return grad(from, to, upstream, {.create_graph = records, .retain_graph = true, .allow_unused = true}, {});
+}
+
+Tensors RecordedCall::recorded_gradients(const Tensors& upstream) const {
+  return grad({output}, inputs, upstream, {.create_graph = true, .allow_unused = true}, {});
+}
+
+Tensor RecordedCall::value() const { return differentiable_ ? output : without_history(output); }
+
+Tensors RecordedCall::value_and_gradients(const char* name) const {
+  require_one_element(name);
+  Tensors all = pull_back({output}, inputs, {});
+  all.insert(all.begin(), value());
+  return all;
+}
+
+}  // namespace detail
+
 namespace {
 
-/// One recorded call of a function, on stand-ins for its inputs.
-class RecordedCall {
- public:
-  RecordedCall(const TensorFunction& function, const Tensors& given) {
-    std::set<const detail::Entry*> own_leaves;
-    for (const Tensor& input : given) {
-      const bool continues = was_recording_ && input.requires_grad();
-      inputs.push_back(continues ? input.reshape(input.shape()) : detail::without_history(input).requires_grad_());
-      if (!continues) own_leaves.insert(inputs.back().impl().edge.entry.get());
-    }
-    output = function(inputs);
-    differentiable_ =
-        was_recording_ && std::ranges::any_of(detail::entries_of(output), [&](const detail::Entry* entry) {
-          return entry->is_leaf() && !own_leaves.contains(entry);
-        });
-  }
-
-  /// Gradients as the caller gets them.
-  Tensors pull_back(const Tensors& from, const Tensors& to, const Tensors& upstream) const {
-    const bool records = differentiable_ || (was_recording_ && std::ranges::any_of(upstream, detail::needs_gradient));
-    return grad(from, to, upstream, {.create_graph = records, .retain_graph = true, .allow_unused = true}, {});
-  }
-  /// The output's gradients, to differentiate further.
-  Tensors recorded_gradients() const {
-    return grad({output}, inputs, {}, {.create_graph = true, .allow_unused = true}, {});
-  }
-  Tensor value() const { return differentiable_ ? output : detail::without_history(output); }
-
-  Tensors jacobian_of(const Tensor& result) const {
-    std::vector<Tensors> rows(inputs.size());
-    for (int64_t element = 0; element < result.numel(); ++element) {
-      const Tensor unit = (arange(result.numel()) == element).reshape(result.shape());
-      const Tensors gradients = pull_back({result}, inputs, {unit});
-      for (size_t i = 0; i < inputs.size(); ++i) rows[i].push_back(gradients[i]);
-    }
-    Tensors blocks;
-    for (size_t i = 0; i < inputs.size(); ++i) {
-      Shape shape = result.shape();
-      for (const int64_t size : inputs[i].shape()) shape.push_back(size);
-      blocks.push_back(rows[i].empty() ? zeros(shape, inputs[i].dtype()) : stack(rows[i]).reshape(shape));
-    }
-    return blocks;
-  }
-
-  Tensors inputs;
-  Tensor output;
-
- private:
-  bool was_recording_ = is_grad_enabled();
-  detail::Override<bool> recording_{detail::context.grad_enabled, true};
-  bool differentiable_ = false;
-};
-
-void require_one_element(const char* name, const Tensor& value) {
-  require(value.numel() == 1, "{}: the function gives the shape {}, not one element", name, value.shape());
-}
+using detail::RecordedCall;
 
 ValueAnd<Tensor> only(const ValueAnd<Tensors>& result) { return {result.value, result.derivative[0]}; }
 
@@ -80,9 +69,8 @@ void detail::require_alike(const char* name, const Tensors& inputs, const Tensor
 }
 
 ValueAnd<Tensors> value_and_grad(const TensorFunction& function, const Tensors& inputs) {
-  const RecordedCall call(function, inputs);
-  require_one_element("value_and_grad", call.output);
-  return {call.value(), call.pull_back({call.output}, call.inputs, {})};
+  const Tensors all = RecordedCall(function, inputs).value_and_gradients("value_and_grad");
+  return {all[0], {all.begin() + 1, all.end()}};
 }
 
 ValueAnd<Tensors> vjp(const TensorFunction& function, const Tensors& inputs, const Tensor& v) {
@@ -92,24 +80,22 @@ ValueAnd<Tensors> vjp(const TensorFunction& function, const Tensors& inputs, con
   return {call.value(), call.pull_back({call.output}, call.inputs, {v})};
 }
 
-ValueAnd<Tensors> hvp(const TensorFunction& function, const Tensors& inputs, const Tensors& v) {
+ValueAnd<Tensors> hvp(const TensorFunction& function, const Tensors& inputs, const Tensors& v, Location where) {
   detail::require_alike("hvp", inputs, v);
-  const RecordedCall call(function, inputs);
-  require_one_element("hvp", call.output);
-  return {call.value(), call.pull_back(call.recorded_gradients(), call.inputs, v)};
-}
-
-Tensors jacobian(const TensorFunction& function, const Tensors& inputs) {
-  const RecordedCall call(function, inputs);
-  return call.jacobian_of(call.output);
-}
-
-std::vector<Tensors> hessian(const TensorFunction& function, const Tensors& inputs) {
-  const RecordedCall call(function, inputs);
-  require_one_element("hessian", call.output);
-  std::vector<Tensors> blocks;
-  for (const Tensor& gradient : call.recorded_gradients()) blocks.push_back(call.jacobian_of(gradient));
-  return blocks;
+  try {
+    const auto with_gradients = [&](const Tensors& at) {
+      return RecordedCall(function, at).value_and_gradients("hvp");
+    };
+    const auto [values, tangents] = detail::push_forward(with_gradients, inputs, v, where);
+    Tensors products;
+    for (size_t i = 1; i < values.size(); ++i)
+      products.push_back(tangents[i].defined() ? tangents[i] : zeros_like(values[i]));
+    return {values[0], products};
+  } catch (const DerivativeError&) {
+    // A user's rule may be made of other ops of their own, whose rules only reverse mode can run.
+    const RecordedCall call(function, inputs);
+    return {call.value(), call.pull_back(call.recorded_gradients(), call.inputs, v)};
+  }
 }
 
 ValueAnd<Tensor> value_and_grad(const TensorFunction& function, const Tensor& input) {
@@ -118,10 +104,8 @@ ValueAnd<Tensor> value_and_grad(const TensorFunction& function, const Tensor& in
 ValueAnd<Tensor> vjp(const TensorFunction& function, const Tensor& input, const Tensor& v) {
   return only(vjp(function, Tensors{input}, v));
 }
-ValueAnd<Tensor> hvp(const TensorFunction& function, const Tensor& input, const Tensor& v) {
-  return only(hvp(function, Tensors{input}, Tensors{v}));
+ValueAnd<Tensor> hvp(const TensorFunction& function, const Tensor& input, const Tensor& v, Location where) {
+  return only(hvp(function, Tensors{input}, Tensors{v}, where));
 }
-Tensor jacobian(const TensorFunction& function, const Tensor& input) { return jacobian(function, Tensors{input})[0]; }
-Tensor hessian(const TensorFunction& function, const Tensor& input) { return hessian(function, Tensors{input})[0][0]; }
 
 }  // namespace backtape

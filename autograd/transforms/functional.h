@@ -28,18 +28,27 @@ ValueAnd<Tensor> jvp(const TensorFunction& function, const Tensors& inputs, cons
 ValueAnd<Tensor> jvp(const TensorFunction& function, const Tensor& input, const Tensor& v,
                      Location where = Location::current());
 
-/// H v, for a function with one element.
-ValueAnd<Tensors> hvp(const TensorFunction& function, const Tensors& inputs, const Tensors& v);
-ValueAnd<Tensor> hvp(const TensorFunction& function, const Tensor& input, const Tensor& v);
+/// H v, for a function with one element. It is forward mode over reverse mode.
+ValueAnd<Tensors> hvp(const TensorFunction& function, const Tensors& inputs, const Tensors& v,
+                      Location where = Location::current());
+ValueAnd<Tensor> hvp(const TensorFunction& function, const Tensor& input, const Tensor& v,
+                     Location where = Location::current());
 
-/// For each input, the value's axes followed by the input's. It costs a backward pass for each element of the
-/// value.
-Tensors jacobian(const TensorFunction& function, const Tensors& inputs);
-Tensor jacobian(const TensorFunction& function, const Tensor& input);
+/// For each input, the value's axes followed by the input's. It calls the function once, and then takes a batch of
+/// columns or of rows, whichever are fewer.
+Tensors jacobian(const TensorFunction& function, const Tensors& inputs, Location where = Location::current());
+Tensor jacobian(const TensorFunction& function, const Tensor& input, Location where = Location::current());
+/// The same by columns, in forward mode, which keeps no tape. For over 16 columns it calls the function more than once.
+Tensors jacfwd(const TensorFunction& function, const Tensors& inputs, Location where = Location::current());
+Tensor jacfwd(const TensorFunction& function, const Tensor& input, Location where = Location::current());
+/// The same by rows, in reverse mode.
+Tensors jacrev(const TensorFunction& function, const Tensors& inputs, Location where = Location::current());
+Tensor jacrev(const TensorFunction& function, const Tensor& input, Location where = Location::current());
 
-/// Block [i][j] has input i's axes followed by input j's.
-std::vector<Tensors> hessian(const TensorFunction& function, const Tensors& inputs);
-Tensor hessian(const TensorFunction& function, const Tensor& input);
+/// Block [i][j] has input i's axes followed by input j's. It is `jacfwd` of the gradient.
+std::vector<Tensors> hessian(const TensorFunction& function, const Tensors& inputs,
+                             Location where = Location::current());
+Tensor hessian(const TensorFunction& function, const Tensor& input, Location where = Location::current());
 
 namespace detail {
 /// Checks that each input has a vector of its shape.

@@ -11,3 +11,6 @@
 #include <backtape/autograd/tools/observers.h>
 #include <backtape/autograd/tools/tape_views.h>
 #include <backtape/autograd/transforms/checkpoint.h>
+#include <backtape/autograd/transforms/compile.h>
+#include <backtape/autograd/transforms/functional.h>
+#include <backtape/autograd/transforms/vmap.h>

@@ -1,4 +1,3 @@
-#include "tests/autograd/hidden_values.h"
 #include "tests/support/support.h"
 
 namespace backtape {
@@ -161,7 +160,7 @@ TEST(UsersOps, ACustomOpReadsRawMemoryUnderAnyTransform) {
   for (const auto& check : {gradcheck, gradgradcheck}) EXPECT_TRUE(check(hypot, inputs, {}));
   EXPECT_NEAR(jvp(hypot, inputs, {tensor(1.0), tensor(2.0)}).derivative.item(), 2.2, 1e-12);
   const auto gradients = [&](const Tensors& in) { return grad(hypot(in[0], in[1]), in); };
-  EXPECT_MATCH(stack(with_hidden_values(gradients, inputs)), tensor({0.6, 0.8}));
+  EXPECT_MATCH(stack(vmap(gradients)(Tensors{leaf({3.0, 4.0}), leaf({4.0, 3.0})})), tensor({{0.6, 0.8}, {0.8, 0.6}}));
   EXPECT_THAT(error_of([&] { hypot(ones({2}), ones({2})); }), testing::ContainsRegex("^hypot: item.*custom_op_test"));
   const auto too_few =
       custom_op("hypot", raw, [](const Tensor& g, const Tensors& /*in*/, const Tensor& /*y*/) { return Tensors{g}; });

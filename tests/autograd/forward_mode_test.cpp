@@ -1,6 +1,5 @@
 #include <thread>
 
-#include "tests/autograd/hidden_values.h"
 #include "tests/support/support.h"
 
 namespace backtape {
@@ -157,22 +156,6 @@ TEST(Transforms, RefuseTheirTensorsOnAnotherThread) {
   std::string message;
   slope([&](const Tensor& x) { return std::thread([&] { message = error_of([&] { exp(x); }); }).join(), x; }, at(1));
   EXPECT_THAT(message, testing::ContainsRegex("^exp: a tensor from inside jvp .* another thread .*forward_mode_test"));
-}
-
-TEST(Transforms, OneThatHidesValuesRefusesReadsAndEscapes) {
-  Tensor kept;
-  const auto reading = [&](const Tensors& in) {
-    kept = in[0].detach() + 1;
-    EXPECT_ERROR(kept.item(), "cannot be read inside hiding");
-    EXPECT_ERROR(kept.to_vector<float>(), "cannot be read");
-    EXPECT_ERROR(all_finite(kept), "cannot be read");
-    EXPECT_ERROR(to_string(kept), "cannot be read");
-    EXPECT_ERROR(bernoulli(kept), "outside [0, 1]");
-    EXPECT_EQ(multinomial(kept, 2, true).numel(), 2);
-    return Tensors{slope([&](const Tensor& y) { return y * y * kept; }, in[0])};
-  };
-  EXPECT_EQ(with_hidden_values(reading, {full({1}, 3.0)})[0].item(), 24);
-  EXPECT_ERROR(kept * 2, "after that had ended");
 }
 
 TEST(ForwardMode, RunsLayersWithTheirStateAndRandomDraws) {

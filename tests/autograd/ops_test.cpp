@@ -3,7 +3,6 @@
 #include <fstream>
 #include <set>
 
-#include "tests/autograd/hidden_values.h"
 #include "tests/support/support.h"
 #include "tests/table/table.h"
 
@@ -238,10 +237,138 @@ TEST_P(Op, ForwardModeNestsWithItselfAndWithReverseMode) {
   }
 }
 
-TEST_P(Op, ReadsNoValueOutsideItsPrimitives) {
+/// The ops whose results' sizes depend on values.
+bool has_no_fixed_shape(const Row& row) {
+  return row.name == "nonzero" || row.name == "masked_select" || row.name == "index_by_mask";
+}
+
+/// The cases that the op accepts.
+std::vector<Case> good_cases(const Row& row) {
+  std::vector<Case> good = cases_of(row);
+  std::erase_if(good, [&](const Case& one) {
+    return fixture(row.name + "/" + one.name).has_value() == kOtherVerdict.contains(row.name + "/" + one.name);
+  });
+  return good;
+}
+
+Tensors other_inputs(const std::vector<Draw>& draws, std::uint64_t seed, DType type = kFloat64) {
+  Tensors inputs;
+  for (const Draw& draw : draws) inputs.push_back(draw.make(seed + inputs.size(), type));
+  return inputs;
+}
+
+Tensors requiring_gradients(const Tensors& inputs) {
+  Tensors wanted;
+  std::ranges::copy_if(inputs, std::back_inserter(wanted), &Tensor::requires_grad);
+  return wanted;
+}
+
+/// The outputs, followed by the gradients of the first one's probe.
+Tensors with_gradients(Tensors outputs, const Tensors& inputs, bool create_graph = false) {
+  if (!outputs[0].requires_grad()) return outputs;
+  const Tensors gradients =
+      grad(probe(outputs[0], 100), requiring_gradients(inputs), {.create_graph = create_graph, .allow_unused = true});
+  outputs.insert(outputs.end(), gradients.begin(), gradients.end());
+  return outputs;
+}
+
+TEST_P(Op, UnderVmapMeansWhatTheLoopMeans) {
+  constexpr int64_t kExamples = 3;
+  for (const Case& one : good_cases(row)) {
+    if (one.name == "large") continue;
+    const unsigned all = (1U << one.draws.size()) - 1;
+    for (unsigned subset = one.name == cases[0].name ? 1 : all; subset <= all; ++subset) {
+      SCOPED_TRACE(fmt::format("{}, inputs {:b}", one.name, subset));
+      const int64_t axis = subset == all && one.name != cases[0].name ? -1 : 0;
+      Tensors inputs = make_inputs(one.draws, kFloat64);
+      Tensors batches;
+      for (size_t i = 0; i < inputs.size(); ++i) {
+        if ((subset >> i & 1) == 0) continue;
+        Tensors examples;
+        for (int64_t example = 0; example < kExamples; ++example)
+          examples.push_back(one.draws[i].make(10 * example + i).detach());
+        batches.push_back(inputs[i] = stack(examples, axis).contiguous().requires_grad_(inputs[i].requires_grad()));
+      }
+      const auto on_example = [&](const Tensors& example) {
+        Tensors mixed = inputs;
+        for (size_t i = 0, next = 0; i < mixed.size(); ++i)
+          mixed[i] = (subset >> i & 1) != 0 ? example[next++] : mixed[i];
+        return results_of(row, mixed, true);
+      };
+      if (has_no_fixed_shape(row) && subset >> (inputs.size() - 1) != 0) {
+        EXPECT_THAT(error_of([&] { vmap(on_example, {.in_dims = axis})(batches); }),
+                    testing::ContainsRegex("depends on the values.*rows.cpp"));
+        continue;
+      }
+      std::vector<Tensors> columns;
+      for (int64_t example = 0; example < kExamples; ++example) {
+        Tensors own;
+        for (const Tensor& batch : batches) own.push_back(select(batch, axis, example));
+        const Tensors results = on_example(own);
+        columns.resize(results.size());
+        for (size_t i = 0; i < results.size(); ++i) columns[i].push_back(results[i]);
+      }
+      Tensors expected;
+      for (const Tensors& column : columns) expected.push_back(stack(column));
+      expect_alike(with_gradients(vmap(on_example, {.in_dims = axis})(batches), inputs),
+                   with_gradients(expected, inputs), 1e-10);
+    }
+  }
+}
+
+TEST_P(Op, CompiledMeansWhatEagerMeans) {
+  const auto value_of = [](size_t index, const Tensors& inputs) { return Tensors{rows()[index].run(inputs)}; };
+  const auto among_others = [](size_t index, const Tensors& inputs) {
+    // Element-wise neighbours give it something to fuse with.
+    const auto varied = [](const Tensor& x) { return x.requires_grad() ? x * 0.5 + x * 0.5 : x; };
+    Tensors changed;
+    std::ranges::transform(inputs, std::back_inserter(changed), varied);
+    return with_gradients({varied(rows()[index].run(changed))}, inputs, false);
+  };
+  for (const Case& one : good_cases(row)) {
+    SCOPED_TRACE(one.name);
+    const auto compiled = compile(value_of);
+    if (has_no_fixed_shape(row)) {
+      EXPECT_THAT(error_of([&] { compiled(GetParam(), make_inputs(one.draws, kFloat64)); }),
+                  testing::ContainsRegex("depends on the values.*rows.cpp"));
+      continue;
+    }
+    // The second call has other values than the trace, and checks itself.
+    for (const std::uint64_t seed : {10, 20}) {
+      const Tensors inputs = other_inputs(one.draws, seed);
+      expect_alike(with_gradients(compiled(GetParam(), inputs), inputs), results_of(row, inputs), 1e-10);
+    }
+    const auto with_grad_inside = compile(among_others);
+    const DType type = one.name == "large" ? kFloat64 : kFloat32;
+    with_grad_inside(GetParam(), other_inputs(one.draws, 30, type));
+    const Tensors inputs = other_inputs(one.draws, 40, type);
+    expect_alike(with_grad_inside(GetParam(), inputs), among_others(GetParam(), inputs),
+                 type == kFloat64 ? 1e-10 : 5e-5);
+  }
+}
+
+TEST_P(Op, CompiledHasHigherDerivativesTangentsAndBatches) {
   const Tensors inputs = make_inputs(cases[0].draws, kFloat64);
-  const auto with_gradients = [&](const Tensors& hidden) { return results_of(row, hidden); };
-  expect_alike(with_hidden_values(with_gradients, inputs), results_of(row, inputs), 1e-12);
+  if (has_no_fixed_shape(row) || !row.run(inputs).requires_grad()) return;
+  const auto loss = [](size_t index, const Tensors& at) { return probe(sin(rows()[index].run(at)), 100); };
+  const auto derivatives = [&](const auto& function) {
+    const Tensors wanted = requiring_gradients(inputs);
+    const auto of_wanted = [&](const Tensors& at) {
+      Tensors mixed = inputs;
+      for (size_t i = 0, next = 0; i < mixed.size(); ++i) mixed[i] = inputs[i].requires_grad() ? at[next++] : mixed[i];
+      return function(GetParam(), mixed);
+    };
+    const Tensor slope =
+        Varied::dot(grad(of_wanted(wanted), wanted, {.create_graph = true, .allow_unused = true}), wanted);
+    Tensors all = grad(slope, wanted, {.allow_unused = true});
+    std::ranges::copy(hvp(of_wanted, wanted, wanted).derivative, std::back_inserter(all));
+    Tensors batches;
+    for (const Tensor& x : wanted) batches.push_back(stack({x, 0.9 * x}));
+    std::ranges::copy(vmap([&](const Tensors& at) { return value_and_grad(of_wanted, at).derivative; })(batches),
+                      std::back_inserter(all));
+    return all;
+  };
+  expect_alike(derivatives(compile(loss)), derivatives(loss), 1e-9);
 }
 
 TEST_P(Op, TakesOneTensorInSeveralPlaces) {

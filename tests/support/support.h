@@ -30,6 +30,12 @@ std::string error_of(const std::function<void()>& work);
 
 inline Tensor leaf(const Literal& values, DType type = kFloat32) { return tensor(values, type).requires_grad_(); }
 
+/// What `work` gives under a NoGradGuard.
+inline Tensor unrecorded(const std::function<Tensor()>& work) {
+  const NoGradGuard no_grad;
+  return work();
+}
+
 /// Sets the thread count until the end of the scope.
 class Threads {
  public:

@@ -185,5 +185,6 @@ void add_windows(Table& table);
 void add_normalizations(Table& table);
 void add_lstm(Table& table);
 void add_updates(Table& table);
+void add_machine(Table& table);
 
 }  // namespace backtape::kernels::BACKTAPE_ISA

@@ -1,0 +1,90 @@
+// The workloads that use vmap and compile.
+
+#include "benchmarks/workloads/training.h"
+
+namespace workloads {
+namespace {
+
+using bt::Tensor;
+
+/// Predator and prey, by 500 Runge–Kutta steps.
+Tensor orbit(const Tensor& p) {
+  constexpr double h = 0.02;
+  const auto slope = [&](const Tensor& x, const Tensor& y) {
+    return std::pair(p[0] * x - p[1] * x * y, p[2] * x * y - p[3] * y);
+  };
+  Tensor x = bt::tensor(2.0, bt::kFloat64);
+  Tensor y = bt::tensor(1.0, bt::kFloat64);
+  bt::Tensors states;
+  for (int step = 0; step < 500; ++step) {
+    const auto [a, b] = slope(x, y);
+    const auto [c, d] = slope(x + h / 2 * a, y + h / 2 * b);
+    const auto [e, f] = slope(x + h / 2 * c, y + h / 2 * d);
+    const auto [g, k] = slope(x + h * e, y + h * f);
+    x = x + h / 6 * (a + 2 * c + 2 * e + g);
+    y = y + h / 6 * (b + 2 * d + 2 * f + k);
+    states.insert(states.end(), {x, y});
+  }
+  return bt::stack(states);
+}
+
+Tensor orbit_loss(const Tensor& p) { return bt::sum(bt::square(orbit(p) - 1)); }
+
+/// Times a function of the rates, and checks it against central differences of the one that it differentiates.
+void time_derivative(benchmark::State& state, const auto& derivative, Tensor (*of)(const Tensor&)) {
+  const Tensor rates = bt::tensor({1.01, 0.4, 0.1, 0.4}, bt::kFloat64);
+  Tensor found = (derivative(rates), derivative(rates));
+  for ([[maybe_unused]] auto iteration : state) found = derivative(rates);
+  bt::Tensors columns;
+  for (const Tensor& step : bt::unbind(1e-6 * bt::eye(4, bt::kFloat64)))
+    columns.push_back((of(rates + step) - of(rates - step)) / 2e-6);
+  bt::require(bt::allclose(found, bt::stack(columns, -1), 1e-5, 1e-5), "it differs from finite differences");
+}
+
+void ode_gradient(benchmark::State& state) {
+  static const auto gradient =
+      bt::compile([](const Tensor& p) { return bt::value_and_grad(orbit_loss, p).derivative; });
+  time_derivative(state, gradient, orbit_loss);
+}
+
+void ode_jacobian(benchmark::State& state) {
+  static const auto jacobian = bt::compile([](const Tensor& p) { return bt::jacfwd(orbit, p); });
+  time_derivative(state, jacobian, orbit);
+}
+
+bt::Tensors gradients_of(bt::nn::Sequential& model, const Tensor& image, const Tensor& label) {
+  return bt::grad(bt::nn::cross_entropy(model(image), label), model.parameters());
+}
+
+bt::Tensors clipped_mean(bt::nn::Sequential& model, const Tensor& images, const Tensor& labels) {
+  bt::Tensors gradients = bt::vmap(gradients_of)(model, images, labels);
+  Tensor squares = bt::zeros({});
+  for (const Tensor& each : gradients) squares = squares + bt::sum(bt::square(each.flatten(1)), 1);
+  const Tensor weights = 1 / (bt::maximum(bt::sqrt(squares), 1) * images.size(0));
+  for (Tensor& each : gradients) each = bt::matmul(weights, each.flatten(1)).reshape(each.shape().without(0));
+  return gradients;
+}
+
+void per_sample(benchmark::State& state) {
+  constexpr int64_t kExamples = 100;
+  bt::nn::Sequential model = mlp({784, 32, 16, 10});
+  const Tensor images = digits().x[bt::Slice(0, kExamples)] / 255;
+  const Tensor labels = digits().y[bt::Slice(0, kExamples)];
+  const auto compiled = bt::compile(clipped_mean);
+  bt::Tensors found = (compiled(model, images, labels), compiled(model, images, labels));
+  for ([[maybe_unused]] auto iteration : state) found = compiled(model, images, labels);
+  for (int64_t example = 0; example < kExamples; ++example) {
+    const bt::Tensors own = gradients_of(model, images[example], labels[example]);
+    double length = 0;
+    for (const Tensor& gradient : own) length = std::hypot(length, bt::norm(gradient).item());
+    for (size_t i = 0; i < own.size(); ++i) found[i] -= own[i] / (std::max(length, 1.0) * kExamples);
+  }
+  for (const Tensor& error : found)
+    bt::require(bt::amax(bt::abs(error)).item() < 1e-6, "it differs from a loop over the examples");
+}
+
+const bool registered = add("workload/ode_gradient", ode_gradient) && add("workload/ode_jacobian", ode_jacobian) &&
+                        add("workload/per_sample", per_sample);
+
+}  // namespace
+}  // namespace workloads
