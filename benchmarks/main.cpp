@@ -57,8 +57,8 @@ int run(int argc, char** argv) {
       ->delimiter(',')
       ->check(CLI::IsMember({"contiguous", "transposed"}));
   program.add_option_function<int>("--threads", bt::set_num_threads);
-  program.add_option("--group", group, "Time layers, workloads or models instead")
-      ->check(CLI::IsMember({"op", "layer", "workload", "model"}));
+  program.add_option("--group", group, "Time layers, workloads, models or compiled programs instead")
+      ->check(CLI::IsMember({"op", "layer", "workload", "model", "program"}));
   program.add_option("--save", save, "Keep the times in a file");
   program.add_option("--compare", runs, "Compare two such files")->expected(2);
   program.add_option("--read", file, "Time the reading of a data file");

@@ -1,38 +1,18 @@
 // The workloads that use vmap and compile.
 
-#include "benchmarks/workloads/training.h"
+#include "benchmarks/workloads/simulations.h"
 
 namespace workloads {
 namespace {
 
 using bt::Tensor;
 
-/// Predator and prey, by 500 Runge–Kutta steps.
-Tensor orbit(const Tensor& p) {
-  constexpr double h = 0.02;
-  const auto slope = [&](const Tensor& x, const Tensor& y) {
-    return std::pair(p[0] * x - p[1] * x * y, p[2] * x * y - p[3] * y);
-  };
-  Tensor x = bt::tensor(2.0, bt::kFloat64);
-  Tensor y = bt::tensor(1.0, bt::kFloat64);
-  bt::Tensors states;
-  for (int step = 0; step < 500; ++step) {
-    const auto [a, b] = slope(x, y);
-    const auto [c, d] = slope(x + h / 2 * a, y + h / 2 * b);
-    const auto [e, f] = slope(x + h / 2 * c, y + h / 2 * d);
-    const auto [g, k] = slope(x + h * e, y + h * f);
-    x = x + h / 6 * (a + 2 * c + 2 * e + g);
-    y = y + h / 6 * (b + 2 * d + 2 * f + k);
-    states.insert(states.end(), {x, y});
-  }
-  return bt::stack(states);
-}
-
-Tensor orbit_loss(const Tensor& p) { return bt::sum(bt::square(orbit(p) - 1)); }
+Tensor usual_orbit(const Tensor& rates) { return orbit(rates, 500); }
+Tensor usual_loss(const Tensor& rates) { return orbit_loss(rates, 500); }
 
 /// Times a function of the rates, and checks it against central differences of the one that it differentiates.
 void time_derivative(benchmark::State& state, const auto& derivative, Tensor (*of)(const Tensor&)) {
-  const Tensor rates = bt::tensor({1.01, 0.4, 0.1, 0.4}, bt::kFloat64);
+  const Tensor rates = usual_rates();
   Tensor found = (derivative(rates), derivative(rates));
   for ([[maybe_unused]] auto iteration : state) found = derivative(rates);
   bt::Tensors columns;
@@ -43,13 +23,13 @@ void time_derivative(benchmark::State& state, const auto& derivative, Tensor (*o
 
 void ode_gradient(benchmark::State& state) {
   static const auto gradient =
-      bt::compile([](const Tensor& p) { return bt::value_and_grad(orbit_loss, p).derivative; });
-  time_derivative(state, gradient, orbit_loss);
+      bt::compile([](const Tensor& p) { return bt::value_and_grad(usual_loss, p).derivative; });
+  time_derivative(state, gradient, usual_loss);
 }
 
 void ode_jacobian(benchmark::State& state) {
-  static const auto jacobian = bt::compile([](const Tensor& p) { return bt::jacfwd(orbit, p); });
-  time_derivative(state, jacobian, orbit);
+  static const auto jacobian = bt::compile([](const Tensor& p) { return bt::jacfwd(usual_orbit, p); });
+  time_derivative(state, jacobian, usual_orbit);
 }
 
 bt::Tensors gradients_of(bt::nn::Sequential& model, const Tensor& image, const Tensor& label) {
@@ -83,8 +63,8 @@ void per_sample(benchmark::State& state) {
     bt::require(bt::amax(bt::abs(error)).item() < 1e-6, "it differs from a loop over the examples");
 }
 
-const bool registered = add("workload/ode_gradient", ode_gradient) && add("workload/ode_jacobian", ode_jacobian) &&
-                        add("workload/per_sample", per_sample);
+const bool has_transforms = add("workload/ode_gradient", ode_gradient) && add("workload/ode_jacobian", ode_jacobian) &&
+                            add("workload/per_sample", per_sample);
 
 }  // namespace
 }  // namespace workloads
