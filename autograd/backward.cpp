@@ -78,6 +78,13 @@ class PendingGradients {
     return std::move(others_.extract(others_.begin()).mapped());
   }
 
+  const Tensor* find(const OutputRef& place) const {
+    if (first_gradient_.defined() && first_place_.entry == place.entry && first_place_.output == place.output)
+      return &first_gradient_;
+    const auto found = others_.find(place);
+    return found != others_.end() ? &found->second : nullptr;
+  }
+
   /// Undefined if nothing waits there.
   Tensor take(const OutputRef& place) {
     if (!empty() && !(first() < place) && !(place < first())) return take_first();
@@ -131,19 +138,6 @@ class Sweep final : public ReverseStep {
         lowest_ = std::min(lowest_, wanted_.try_emplace(OutputRef(input.impl().edge)).first->first.position);
     }
     if (!wanted_.empty()) highest_ = wanted_.begin()->first.position;
-    const auto is_dead_end = [this](Entry& entry) {
-      return std::ranges::none_of(entry.inputs(), [this](const Edge& edge) { return leads_on(edge); });
-    };
-    // Mostly every entry leads on, which one pass shows. Otherwise a second finds all that do not, inputs first.
-    pool::Vector<Entry*> entries;
-    std::size_t up_to_last_dead_end = 0;
-    for_each_entry(roots_, lowest_, [&](Entry& entry) {
-      entries.push_back(&entry);
-      if (is_dead_end(entry)) up_to_last_dead_end = entries.size();
-    });
-    for (std::size_t i = up_to_last_dead_end; i-- > 0;) {
-      if (is_dead_end(*entries[i])) dead_ends_.insert(entries[i]);
-    }
   }
 
   void run() {
@@ -175,6 +169,10 @@ class Sweep final : public ReverseStep {
  private:
   /// Parts are added up once they have as many elements as the whole, which bounds both time and memory.
   void add_part(const OutputRef& place, const Part& part) {
+    if (const Tensor* const total = is_final() && part.region.is_box() ? pending_.find(place) : nullptr;
+        total != nullptr && is_writable(*total) && !part.gradient.impl().wrapper) {
+      return add_into(*total, part);
+    }
     Parts& parts = parts_[place];
     parts.list.push_back(part);
     parts.size += part.gradient.numel() + 64;
@@ -223,14 +221,40 @@ class Sweep final : public ReverseStep {
 
   bool leads_on(const Edge& edge) const {
     if (!edge.entry) return false;
-    return !restricted_ || leads_to_a_wanted_one(edge);
+    return !restricted_ || is_useful(*edge.entry.get()) || is_wanted(OutputRef(edge));
   }
-  [[gnu::noinline]] bool leads_to_a_wanted_one(const Edge& edge) const {
-    return is_useful(*edge.entry.get()) || is_wanted(OutputRef(edge));
+
+  /// Whether its rule gives something to a wanted input, at once or through other entries.
+  bool is_useful(Entry& entry) const {
+    if (entry.position <= lowest_) return false;
+    return (entry.source == wanted_source_ && entry.source != &entry) || is_found_useful(entry);
   }
-  bool is_useful(const Entry& entry) const {
-    return entry.position > lowest_ && (dead_ends_.empty() || !dead_ends_.contains(&entry));
+
+  [[gnu::noinline]] bool is_found_useful(Entry& entry) const {
+    if (!dead_ends_ && entry.source != &entry && is_wanted(OutputRef(entry.source, 0))) {
+      return wanted_source_ = entry.source, true;
+    }
+    if (!dead_ends_) find_dead_ends();
+    return !dead_ends_->contains(&entry);
   }
+
+  void find_dead_ends() const {
+    auto& found = dead_ends_.emplace();
+    const auto is_dead_end = [this](Entry& entry) {
+      return std::ranges::none_of(entry.inputs(), [this](const Edge& edge) { return leads_on(edge); });
+    };
+    // Mostly every entry leads on, which one pass shows. Otherwise a second finds all that do not, inputs first.
+    pool::Vector<Entry*> entries;
+    std::size_t up_to_last_dead_end = 0;
+    for_each_entry(roots_, lowest_, [&](Entry& entry) {
+      entries.push_back(&entry);
+      if (is_dead_end(entry)) up_to_last_dead_end = entries.size();
+    });
+    for (std::size_t i = up_to_last_dead_end; i-- > 0;) {
+      if (is_dead_end(*entries[i])) found.insert(entries[i]);
+    }
+  }
+
   bool is_wanted(const OutputRef& place) const { return place.position <= highest_ && wanted_.contains(place); }
 
   /// Called once an output's gradient is complete.
@@ -340,7 +364,10 @@ class Sweep final : public ReverseStep {
   Gradients wanted_;
   std::uint64_t lowest_ = UINT64_MAX;  // the positions of those
   std::uint64_t highest_ = 0;
-  std::unordered_set<const Entry*, std::hash<const Entry*>, std::equal_to<>, pool::Allocator<const Entry*>> dead_ends_;
+  mutable const Entry* wanted_source_ = nullptr;
+  mutable std::optional<
+      std::unordered_set<const Entry*, std::hash<const Entry*>, std::equal_to<>, pool::Allocator<const Entry*>>>
+      dead_ends_;
 };
 
 }  // namespace

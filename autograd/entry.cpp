@@ -10,11 +10,11 @@ void Entry::destroy(Entry* entry) {
   // Destroying an entry releases its inputs. They queue up here, so a long chain needs no recursion.
   constinit thread_local Entry* queue = nullptr;
   constinit thread_local bool destroying = false;
-  entry->next_to_destroy_ = std::exchange(queue, entry);
+  entry->next_to_destroy = std::exchange(queue, entry);
   if (destroying) return;
   destroying = true;
   while (queue != nullptr) {
-    Entry* const next = std::exchange(queue, queue->next_to_destroy_);
+    Entry* const next = std::exchange(queue, queue->next_to_destroy);
     next->release_saved();
     std::ranges::destroy(next->inputs());
     std::ranges::destroy(next->outputs());

@@ -71,9 +71,14 @@ class Entry : public Counted {
   std::uint32_t input_count_ = 0;
   std::uint32_t output_count_ = 0;
   std::size_t block_bytes_ = 0;
-  Entry* next_to_destroy_ = nullptr;
 
  public:
+  union {
+    /// One entry that this one is or leads to, and by which gradients are likely to be asked: a leaf, or a stand-in for
+    /// a function's argument. If they are, `grad` need not search the tape to know that this one matters.
+    Entry* source;
+    Entry* next_to_destroy;
+  };
   const char* name = nullptr;
   Location where;
   std::uint64_t position = 0;
@@ -94,6 +99,7 @@ template <std::size_t kArity>
                             count_bits(reads) * sizeof(Saved) + primitive_bytes;
   auto* const entry = new (pool::allocate(bytes)) Entry;
   Ref owner(entry);
+  entry->source = entry;
   entry->name = kind.name;
   entry->where = context.op != nullptr ? context.op->where : Location();
   entry->block_bytes_ = bytes;
@@ -106,7 +112,10 @@ template <std::size_t kArity>
   std::uint64_t position = context.tape_position;
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     const Edge* edge = new (edges + i) Edge(is_needed(i) ? inputs[i]->impl().edge : Edge());
-    if (edge->entry) position = std::max(position, edge->entry->position);
+    if (!edge->entry) continue;
+    position = std::max(position, edge->entry->position);
+    Entry* const source = edge->entry->source;
+    if (entry->source == entry || source->position > entry->source->position) entry->source = source;
   }
   // Leaves stay at position 0, so that a sweep which fails has not touched any `grad` yet.
   if (!inputs.empty()) entry->position = context.tape_position = position + 1;

@@ -81,6 +81,11 @@ bool has_tangent(const Tensor& x) {
 
 bool is_hidden(const Tensor& x) { return hider_of(x) != nullptr; }
 
+bool is_batched(const Tensor& x) {
+  const Transform* const hider = hider_of(x);
+  return hider != nullptr && hider->type != Transform::Type::Trace;
+}
+
 void require_readable(const Tensor& x) {
   if (const Transform* const hider = hider_of(x)) {
     throw UnreadableError(with_op_and_line(
@@ -108,7 +113,11 @@ void refuse_if_isolated(const char* what, Location where, const char* advice) {
 }
 
 Tensor differentiable_stand_in(const Tensor& x) {
-  return is_grad_enabled() && x.requires_grad() ? x.reshape(x.shape()) : without_history(x).requires_grad_();
+  if (!is_grad_enabled() || !x.requires_grad()) return without_history(x).requires_grad_();
+  Tensor view = x.reshape(x.shape());
+  Entry& entry = *view.impl().edge.entry.get();
+  entry.source = &entry;
+  return view;
 }
 
 Tensor without_history(const Tensor& x) {

@@ -100,6 +100,8 @@ bool has_tangent(const Tensor& x);
 inline bool is_tracked(const Tensor& x) { return x.defined() && (x.requires_grad() || has_tangent(x)); }
 /// Whether x stands for many tensors: the examples of a batch, or the inputs of later calls.
 bool is_hidden(const Tensor& x);
+/// Whether it is of the first sort.
+bool is_batched(const Tensor& x);
 /// Whether a transform follows the ops on x.
 inline bool is_wrapped(const Tensor& x) { return has_tangent(x) || is_hidden(x); }
 

@@ -3,12 +3,19 @@
 #include <backtape/autograd/ops/raw.h>
 
 #include <list>
+#include <numeric>
 #include <unordered_map>
 
 namespace backtape::detail {
 namespace {
 constexpr std::uint32_t kNone = Program::kNone;
+
+void require_type(const Tensor& result, const ValueType& traced) {
+  require(result.shape() == traced.shape && result.dtype() == traced.dtype,
+          "it was compiled with a result of {} {}, which must not depend on values", traced.dtype, traced.shape);
 }
+
+}  // namespace
 
 /// Takes the steps in order. An element-wise one waits in a group of its shape until something else needs its result.
 class Planner {
@@ -106,34 +113,36 @@ class Planner {
     const FusionGroup group = std::move(open);
     groups_.remove_if([&](const FusionGroup& one) { return &one == &open; });
     for (const Step* step : group.steps) group_of_[step->first_value] = nullptr;
-    if (group.steps.size() == 1) return apply(*group.steps[0]);
+    const auto is_whole = [&](ValueId input) { return program_.type_of(input).shape == group.shape; };
+    if (group.steps.size() == 1 && std::ranges::any_of(group.inputs, is_whole)) return apply(*group.steps[0]);
     ++fusions_;
     for (const Step* step : group.steps) note(*step, notes_ != nullptr ? fmt::format("fused pass {}", fusions_) : "");
-    Fusion fusion(program_, group, [&](ValueId value) { return uses_left_[value] > 0; });
-    const std::vector<ValueId> results = fusion.results;
+    auto fusion = std::make_unique<const Fusion>(program_, group, [&](ValueId value) { return uses_left_[value] > 0; });
+    const std::span<const ValueId> results = fusion->results;
     add_task(std::move(fusion), group.inputs, results);
   }
 
   void apply(const Step& step) {
-    std::vector<ValueId> values(step.value_count);
-    for (std::uint32_t i = 0; i < step.value_count; ++i) values[i] = step.first_value + i;
-    add_task(Plan::Apply{step, program_.operation_of(step).primitive,
-                         values.empty() ? ValueType() : program_.type_of(values[0])},
-             program_.operands_of(step), values);
+    pool::Vector<ValueId> values(step.value_count);
+    std::iota(values.begin(), values.end(), step.first_value);
+    add_task(Plan::Apply{program_.operation_of(step).primitive.get(), step}, program_.operands_of(step), values);
   }
 
   std::uint32_t load(ValueId value) {
     slot_for(value);  // which may add stops of its own
     const std::uint32_t transfer = machine_.add_load();
-    add_task(Plan::Load{transfer}, {&value, 1}, {});
+    add_task(Plan::Transfer{transfer, false}, {&value, 1}, {});
     return transfer;
   }
 
   void add_task(auto work, std::span<const ValueId> reads, std::span<const ValueId> writes) {
-    Plan::Task task{std::move(work), {}, {}};
-    for (const ValueId value : reads) task.reads.push_back({slot_for(value)});
-    for (const ValueId value : writes) task.writes.push_back(new_slot(value));
-    pass().tasks.push_back(std::move(task));
+    pool::Vector<Plan::Read> slots;
+    for (const ValueId value : reads) slots.push_back({slot_for(value)});  // which may add earlier tasks
+    pass().reads.insert(pass().reads.end(), slots.begin(), slots.end());
+    for (const ValueId value : writes) pass().writes.push_back(new_slot(value));
+    pass().tasks.push_back({std::move(work), static_cast<std::uint32_t>(reads.size()),
+                            static_cast<std::uint32_t>(writes.size()),
+                            writes.empty() ? kNone : program_.values[writes[0]].type});
   }
 
   Slot new_slot(ValueId value) {
@@ -151,7 +160,7 @@ class Planner {
     } else if (group_of_[value] != nullptr) {
       close(*group_of_[value]);
     } else if (slot_of_[value] == kNone) {
-      add_task(Plan::Store{machine_.add_store(unroller_.lanes_of(value)), program_.type_of(value)}, {}, {&value, 1});
+      add_task(Plan::Transfer{machine_.add_store(unroller_.lanes_of(value)), true}, {}, {&value, 1});
     }
     return slot_of_[value];
   }
@@ -163,19 +172,20 @@ class Planner {
       read.is_last = !is_read_later[read.slot];
       is_read_later[read.slot] = true;
     };
-    // Going backward, nothing reads a slot before it is written. One that nothing reads is not filled at all.
-    const auto write = [&](Slot& slot) {
-      if (slot != kNone && !is_read_later[slot]) slot = kNone;
-      if (slot != kNone) is_read_later[slot] = false;
-    };
     for (size_t i = plan_.passes_.size(); i-- > 0;) {
       Plan::Pass& one = plan_.passes_[i];
       std::for_each(one.outputs.rbegin(), one.outputs.rend(), [&](auto& output) { visit(output.first); });
-      for (size_t task = one.tasks.size(); task-- > 0;) {
-        std::ranges::for_each(one.tasks[task].writes, write);
-        std::for_each(one.tasks[task].reads.rbegin(), one.tasks[task].reads.rend(), visit);
+      std::for_each(one.reads.rbegin(), one.reads.rend(), visit);
+      // A slot is written once, and not at all if nothing reads it.
+      for (std::vector<Slot>* const written : {&one.writes, &one.inputs}) {
+        for (Slot& slot : *written) {
+          if (slot != kNone && is_read_later[slot]) {
+            is_read_later[slot] = false;
+          } else {
+            slot = kNone;
+          }
+        }
       }
-      std::ranges::for_each(one.inputs, write);
       for (const auto& [slot, constant] : one.constants) is_read_later[slot] = false;
       for (Slot slot = 0; i > 0 && slot < is_read_later.size(); ++slot) {
         if (is_read_later[slot]) plan_.residuals_.push_back(slot);
@@ -196,7 +206,8 @@ class Planner {
   int fusions_ = 0;
 };
 
-Plan::Plan(const Program& program, std::vector<std::string>* notes) {
+Plan::Plan(const Program& program, std::vector<std::string>* notes)
+    : operations_(program.operations), types_(program.types) {
   const Unrecorded unrecorded;
   if (notes != nullptr) notes->resize(program.steps.size());
   Planner(program, *this, notes).run();
@@ -212,28 +223,31 @@ Values Plan::run(const Pass& pass, Inputs inputs, Values& slots, Machine::State&
   };
 
   Values operands;
+  pool::Vector<const Tensor*> addresses;
+  const Read* read = pass.reads.data();
+  const Slot* write = pass.writes.data();
   for (const Task& task : pass.tasks) {
-    for (const Read read : task.reads) operands.push_back(take(read));
+    for (std::uint32_t i = 0; i < task.reads; ++i) operands.push_back(take(*read++));
     Values values;
     if (const auto* const apply = std::get_if<Apply>(&task.work)) {
       const StepScope scope(apply->step);
-      values = apply->primitive->dispatch(addresses_of(operands));
-      const ValueType& traced = apply->first_result;
-      require(values.empty() || (values[0].shape() == traced.shape && values[0].dtype() == traced.dtype),
-              "it was compiled with a result of {} {}, which must not depend on values", traced.dtype, traced.shape);
-    } else if (const auto* const fusion = std::get_if<Fusion>(&task.work)) {
-      values = fusion->run(operands);
-    } else if (const auto* const store = std::get_if<Store>(&task.work)) {
-      machine_.store(state, store->transfer, values.emplace_back(allocate(store->type.shape, store->type.dtype)));
+      addresses.clear();
+      for (const Tensor& operand : operands) addresses.push_back(&operand);
+      values = apply->primitive->dispatch(addresses);
+      if (!values.empty()) require_type(values[0], types_[task.type]);
+    } else if (const auto* const transfer = std::get_if<Transfer>(&task.work)) {
+      if (transfer->is_store) values.push_back(allocate(types_[task.type].shape, types_[task.type].dtype));
+      transfer->is_store ? machine_.store(state, transfer->number, values[0])
+                         : machine_.load(state, transfer->number, operands[0]);
     } else {
-      machine_.load(state, std::get<Load>(task.work).transfer, operands[0]);
+      values = std::get<std::unique_ptr<const Fusion>>(task.work)->run(operands);
     }
     operands.clear();
-    for (size_t i = 0; i < task.writes.size(); ++i) {
-      if (task.writes[i] != kNone) slots[task.writes[i]] = std::move(values[i]);
+    for (std::uint32_t i = 0; i < task.writes; ++i, ++write) {
+      if (*write != kNone) slots[*write] = std::move(values[i]);
     }
   }
-  for (const auto& [read, is_contiguous] : pass.outputs) operands.push_back(take(read));
+  for (const auto& [output, is_contiguous] : pass.outputs) operands.push_back(take(output));
   return operands;
 }
 

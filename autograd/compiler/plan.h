@@ -38,31 +38,32 @@ class Plan {
   };
 
   struct Apply {
+    const Primitive* primitive;
     Step step;
-    std::shared_ptr<const Primitive> primitive;
-    ValueType first_result;
   };
-  struct Load {
-    std::uint32_t transfer;
+  struct Transfer {
+    std::uint32_t number;
+    bool is_store;
   };
-  struct Store {
-    std::uint32_t transfer;
-    ValueType type;
-  };
+  /// Its reads and writes are the next in its pass's lists.
   struct Task {
-    std::variant<Apply, Load, Store, Fusion> work;
-    std::vector<Read> reads;
-    std::vector<Slot> writes;
+    std::variant<Apply, Transfer, std::unique_ptr<const Fusion>> work;
+    std::uint32_t reads, writes;
+    std::uint32_t type;  // of its first result
   };
   struct Pass {
     std::vector<Slot> inputs;
     std::vector<std::pair<Slot, Tensor>> constants;
     std::vector<Task> tasks;
+    std::vector<Read> reads;
+    std::vector<Slot> writes;
     std::vector<std::pair<Read, bool>> outputs;  // and whether each must be contiguous
   };
 
   Values run(const Pass& pass, Inputs inputs, Values& slots, Machine::State& state) const;
 
+  std::vector<Operation> operations_;
+  std::vector<ValueType> types_;
   std::vector<Pass> passes_;
   std::vector<Slot> residuals_;
   std::size_t slot_count_ = 0;

@@ -77,6 +77,14 @@ class Blocks {
     return {block / across_ / down_, row, column, std::min(block_rows_, rows_ - row),
             std::min(block_columns_, columns_ - column)};
   }
+  /// The next block, without a division.
+  Place after(Place place) const {
+    if ((place.column += block_columns_) >= columns_) place.column = 0, place.row += block_rows_;
+    if (place.row >= rows_) place.row = 0, ++place.plane;
+    place.rows = std::min(block_rows_, rows_ - place.row);
+    place.columns = std::min(block_columns_, columns_ - place.column);
+    return place;
+  }
   Block of(std::size_t array, const Place& place) const {
     const Shape& strides = loops_.strides[array];
     const int64_t row_stride = strides[planes_.size()];

@@ -10,7 +10,7 @@ namespace {
 
 using Cut = Blocks<kMaxFusedArrays>;
 
-constexpr int64_t kBlockBytes = 2048;
+constexpr int64_t kBlockBytes = 4096;
 
 /// Adds a block of adjacent terms into sums, which repeat where their stride is 0.
 void add_into_sums(const Block& sums, int64_t rows, int64_t columns, DType type, const void* terms, void* buffer) {
@@ -44,48 +44,77 @@ class BlockRunner {
       : kernel_(kernel),
         cut_(cut),
         arrays_(arrays),
-        memory_(static_cast<int64_t>(kernel.operand_count) * (kBufferBytes + 8)),
-        operands_(static_cast<void**>(buffer(kernel.operand_count))) {
-    for (size_t i = arrays.size(); i < kernel.operand_count; ++i) operands_[i] = buffer(i);
-    operands_[0] = nullptr;
+        memory_(static_cast<int64_t>(kernel.operand_count * (kBufferBytes + sizeof(ChainOperand)))),
+        operands_(static_cast<ChainOperand*>(buffer(kernel.operand_count))) {
+    for (size_t i = 0; i < kernel.operand_count; ++i) operands_[i] = {buffer(i), false};
   }
 
-  /// `sums_at` says how far each sum's memory has been moved.
-  void run(const Cut::Place& place, std::span<const std::ptrdiff_t> sums_at) {
+  /// `sums` says where each sum's memory now is.
+  void run(const Cut::Place& place, std::span<std::byte* const> sums) {
     const auto [rows, columns] = std::pair(place.rows, place.columns);
-    for (size_t i = 1; i < kernel_.first_sum; ++i) {
-      const Block block = cut_.of(i, place);
-      operands_[i] = i < kernel_.first_output ? readers_[i].read(block, rows, columns, arrays_[i].type, buffer(i))
-                     : is_contiguous(block, rows, columns) ? block.data
-                                                           : buffer(i);
-    }
-    for (const auto& [function, result, from] : kernel_.steps) {
-      const void* const inputs[] = {operands_[from[0]], operands_[from[1]], operands_[from[2]]};
-      if (function.kernel != nullptr) {
-        function.kernel(rows * columns, operands_[result], inputs, function.parameter);
-        continue;
+    streams_ = 0;
+    for (size_t i = 1; i < kernel_.first_sum; ++i) point_at(i, cut_.of(i, place), rows, columns);
+    for (int64_t done = 0; const auto& step : kernel_.steps) {
+      prefetch_share(done++);
+      if (const auto* const chain = std::get_if<FusedKernel::Chain>(&step)) {
+        of(chain->type)
+            .run_chain(chain->links.data(), chain->links.data() + chain->links.size(), operands_, rows * columns);
+      } else if (const auto* const call = std::get_if<FusedKernel::Call>(&step)) {
+        const void* const inputs[] = {operands_[call->operands[0]].data, operands_[call->operands[1]].data,
+                                      operands_[call->operands[2]].data};
+        call->function.kernel(rows * columns, operands_[call->result].data, inputs, call->function.parameter);
+      } else {
+        const auto [sum, terms] = std::get<FusedKernel::AddToSum>(step);
+        Block totals = cut_.of(sum, place);
+        totals.data = sums[sum] + (static_cast<std::byte*>(totals.data) - arrays_[sum].data);
+        add_into_sums(totals, rows, columns, arrays_[sum].type, operands_[terms].data, buffer(0));
       }
-      Block sums = cut_.of(result, place);
-      sums.data = static_cast<std::byte*>(sums.data) + sums_at[result];
-      add_into_sums(sums, rows, columns, arrays_[result].type, inputs[0], buffer(0));
     }
     for (size_t i = kernel_.first_output; i < kernel_.first_sum; ++i) {
-      if (operands_[i] == buffer(i))
+      if (operands_[i].data == buffer(i))
         of(arrays_[i].type).copy(rows, columns, cut_.of(i, place), {buffer(i), columns, 1});
     }
   }
 
+  bool prefetches = false;
+
  private:
   // The odd length keeps the buffers off each other's cache sets.
-  static constexpr int64_t kBufferBytes = kBlockBytes + 64;
+  static constexpr int64_t kBufferBytes = kBlockBytes + 320;
   void* buffer(size_t i) const { return static_cast<std::byte*>(memory_.data()) + i * kBufferBytes; }
+
+  void point_at(size_t i, const Block& block, int64_t rows, int64_t columns) {
+    if (is_contiguous(block, rows, columns)) {
+      operands_[i] = {block.data, false};
+      const int64_t bytes = rows * columns * element_size(arrays_[i].type);
+      if (prefetches)
+        next_blocks_[streams_++] = {static_cast<std::byte*>(block.data) + bytes, static_cast<size_t>(bytes)};
+    } else if (i >= kernel_.first_output) {
+      operands_[i] = {buffer(i), false};
+    } else if (block.column_stride == 0 && (rows == 1 || block.row_stride == 0) && !kernel_.is_read_in_full[i]) {
+      operands_[i] = {block.data, true};
+    } else {
+      operands_[i] = {readers_[i].read(block, rows, columns, arrays_[i].type, buffer(i)), false};
+    }
+  }
+
+  /// Only a step or two touch main memory, which would lie idle during the others.
+  void prefetch_share(int64_t step) const {
+    for (const std::span<std::byte> block : std::span(next_blocks_).first(streams_)) {
+      const size_t share = (block.size() / 64 / kernel_.steps.size() + 1) * 64;
+      for (size_t at = step * share; at < std::min((step + 1) * share, block.size()); at += 64)
+        __builtin_prefetch(&block[at], 0, 2);
+    }
+  }
 
   const FusedKernel& kernel_;
   const Cut& cut_;
   std::span<const Array> arrays_;
   Scratch memory_;
-  void** operands_;
+  ChainOperand* operands_;
   std::array<BlockReader, kMaxFusedArrays> readers_;
+  std::array<std::span<std::byte>, kMaxFusedArrays> next_blocks_;
+  size_t streams_ = 0;
 };
 
 }  // namespace
@@ -105,7 +134,7 @@ void run_fused(const FusedKernel& kernel, const Shape& shape, std::span<const Ar
   const int64_t stretches =
       sum_bytes == 0 ? blocks : std::clamp<int64_t>(std::min(blocks / 16, numel / 4 / sum_bytes), 1, 4096);
   const Scratch partial_sums(stretches * sum_bytes);
-  std::array<std::byte*, kMaxFusedArrays> partial{};
+  std::array<std::byte*, kMaxFusedArrays> partial;
   auto* next = static_cast<std::byte*>(partial_sums.data());
   for (size_t i = kernel.first_sum; i < arrays.size(); ++i) {
     partial[i] =
@@ -114,17 +143,19 @@ void run_fused(const FusedKernel& kernel, const Shape& shape, std::span<const Ar
 
   parallel_for(stretches, numel * kernel.cycles_per_8 / 8, [&](int64_t begin, int64_t end) {
     BlockRunner runner(kernel, cut, arrays);
-    std::array<std::ptrdiff_t, kMaxFusedArrays> sums_at{};
+    runner.prefetches = numel >= (getenv("PF") ? atol(getenv("PF")) : 1 << 19);
+    std::array<std::byte*, kMaxFusedArrays> sums;
+    const auto first_block = [&](int64_t stretch) {
+      return stretches == blocks ? stretch : blocks * stretch / stretches;
+    };
+    Cut::Place place = cut.place_of(first_block(begin));
     for (int64_t stretch = begin; stretch < end; ++stretch) {
       for (size_t i = kernel.first_sum; i < arrays.size(); ++i) {
         const int64_t bytes = bytes_of(i);
-        sums_at[i] = static_cast<std::byte*>(std::memset(partial[i] + stretch * bytes, 0, bytes)) - arrays[i].data;
+        sums[i] = static_cast<std::byte*>(std::memset(partial[i] + stretch * bytes, 0, bytes));
       }
-      const auto first_block = [&](int64_t of_stretch) {
-        return stretches == blocks ? of_stretch : blocks * of_stretch / stretches;
-      };
-      for (int64_t block = first_block(stretch), last = first_block(stretch + 1); block < last; ++block)
-        runner.run(cut.place_of(block), sums_at);
+      for (int64_t left = first_block(stretch + 1) - first_block(stretch); left > 0; --left, place = cut.after(place))
+        runner.run(place, sums);
     }
   });
   for (size_t i = kernel.first_sum; i < arrays.size() && stretches > 1; ++i) {

@@ -5,6 +5,8 @@
 #include <backtape/autograd/cpu/strided.h>
 
 #include <array>
+#include <bitset>
+#include <variant>
 #include <vector>
 
 namespace backtape::kernels {
@@ -14,13 +16,21 @@ inline constexpr std::size_t kMaxFusedArrays = 40;
 /// Operands are numbered: first the arrays, then the temporaries. Array 0 has no elements, and gives the order of the
 /// loops. Inputs follow, then outputs, then sums, which have a stride of 0 along the axes that they add up.
 struct FusedKernel {
-  struct Step {
-    Map function;  // without a kernel, it adds its operand into a sum
+  struct Call {
+    Map function;
     std::uint32_t result;
     std::array<std::uint32_t, 3> operands;
   };
+  struct Chain {
+    DType type;
+    std::vector<Link> links;
+  };
+  struct AddToSum {
+    std::uint32_t sum, terms;
+  };
 
-  std::vector<Step> steps;
+  std::vector<std::variant<Call, Chain, AddToSum>> steps;
+  std::bitset<kMaxFusedArrays> is_read_in_full;  // by a step that is no chain, and so takes no single number
   std::size_t first_output = 0;
   std::size_t first_sum = 0;
   std::size_t operand_count = 0;

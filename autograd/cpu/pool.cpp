@@ -7,6 +7,7 @@
 #include <bit>
 #include <cstdlib>
 #include <mutex>
+#include <new>
 #include <utility>
 
 namespace backtape {
@@ -27,6 +28,10 @@ constexpr size_t kHugePage = 2 * kMiB;
 constexpr size_t kLargestBlock = size_t{1} << 46;
 constexpr size_t kThreadBytesPerClass = 2 * kMiB;
 constexpr size_t kIdleAllowance = 32 * kMiB;
+/// The classes that a tape is made of come from slabs, and pass between those and a thread in batches.
+constexpr size_t kSlabClasses = class_of(1024) + 1;
+constexpr size_t kThreadBytesPerSlabClass = kMiB / 2;
+constexpr size_t kBatch = 32;
 
 constexpr size_t size_of(size_t size_class) {
   return size_class < 8 ? 64 * (size_class + 1) : (size_class % 4 + 5) << (size_class / 4 + 5);
@@ -39,39 +44,72 @@ constexpr size_t kClasses = class_of(kLargestBlock) + 1;
 void* allocate_from_system(size_t size) {
   const bool huge = size >= 2 * kHugePage;
   void* block = nullptr;
-  if (posix_memalign(&block, huge ? kHugePage : kAlignment, size) != 0) return nullptr;
+  if (posix_memalign(&block, huge || size == kHugePage ? kHugePage : kAlignment, size) != 0) return nullptr;
   if (huge) platform::prefer_huge_pages(block, size);
   return block;
 }
 
+/// A huge page of small blocks of one class, which starts with this header. Once they have all come back it is given
+/// up, and a new one hands them out in order again. So a long tape lies in memory as it was recorded, however the last
+/// one was freed.
+struct Slab {
+  static Slab& of(void* block) {
+    return *reinterpret_cast<Slab*>(static_cast<std::byte*>(block) -
+                                    reinterpret_cast<std::uintptr_t>(block) % kHugePage);
+  }
+  bool is_full(size_t size) const { return returned.top == nullptr && untouched + size > kHugePage; }
+  void* take(size_t size) {
+    ++in_use;
+    return returned.top != nullptr ? returned.pop()
+                                   : reinterpret_cast<std::byte*>(this) + std::exchange(untouched, untouched + size);
+  }
+  void join(Slab*& list) {
+    if ((next = list) != nullptr) next->link = &next;
+    *(link = &list) = this;
+  }
+  void leave() const {
+    if ((*link = next) != nullptr) next->link = link;
+  }
+
+  FreeList returned;
+  size_t untouched = kAlignment;
+  size_t in_use = 0;
+  Slab* next = nullptr;  // among those of its class that have room
+  Slab** link = nullptr;
+};
+static_assert(sizeof(Slab) <= kAlignment);
+
 /// Blocks shared by all threads. It keeps at most 1.5 times the peak in use, plus a fixed allowance.
 class SharedPool {
  public:
-  void* take(size_t size_class) {
-    const size_t size = size_of(size_class);
+  /// Of a small class, it puts up to `more` others into the list.
+  void* take(size_t size_class, FreeList& list, size_t more) {
     const std::lock_guard lock(mutex_);
-    void* block = nullptr;
-    if (lists_[size_class].top != nullptr) {
-      block = lists_[size_class].pop();
-      idle_ -= size;
-    } else {
-      const size_t peak = std::max(peak_, in_use_ + size);
-      shrink_to(peak + peak / 2 + kIdleAllowance - in_use_ - size);
-      block = allocate_from_system(size);
-      if (block == nullptr) return nullptr;
+    if (size_class >= kSlabClasses) return take_whole(size_class);
+    if (with_room_[size_class] == nullptr) {
+      void* const page = take_whole(class_of(kHugePage));
+      if (page == nullptr) return nullptr;
+      if (slab_counts_[size_class]++ > 0)
+        platform::prefer_huge_pages(page, kHugePage);  // most programs touch little of the first
+      (new (page) Slab)->join(with_room_[size_class]);
     }
-    last_use_[size_class] = ++clock_;
-    in_use_ += size;
-    peak_ = std::max(peak_, in_use_);
-    return block;
+    Slab& slab = *with_room_[size_class];
+    const size_t size = size_of(size_class);
+    std::array<void*, kBatch + 1> blocks{};
+    size_t count = 0;
+    while (count <= more && !slab.is_full(size)) blocks[count++] = slab.take(size);
+    if (slab.is_full(size)) slab.leave();
+    while (--count > 0) list.push(blocks[count]);
+    return blocks[0];
   }
 
-  void give(void* block, size_t size_class) {
-    const size_t size = size_of(size_class);
+  /// Takes the first blocks of the list back.
+  void give(size_t size_class, FreeList& list, size_t count) {
     const std::lock_guard lock(mutex_);
-    lists_[size_class].push(block);
-    in_use_ -= size;
-    idle_ += size;
+    for (; count > 0; --count) {
+      void* const block = list.pop();
+      size_class < kSlabClasses ? give_to_slab(block, size_class) : give_whole(block, size_class);
+    }
   }
 
   void clear() {
@@ -88,6 +126,40 @@ class SharedPool {
   std::mutex& mutex() { return mutex_; }
 
  private:
+  void* take_whole(size_t size_class) {
+    const size_t size = size_of(size_class);
+    void* block = nullptr;
+    if (lists_[size_class].top != nullptr) {
+      block = lists_[size_class].pop();
+      idle_ -= size;
+    } else {
+      const size_t peak = std::max(peak_, in_use_ + size);
+      shrink_to(peak + peak / 2 + kIdleAllowance - in_use_ - size);
+      block = allocate_from_system(size);
+      if (block == nullptr) return nullptr;
+    }
+    last_use_[size_class] = ++clock_;
+    in_use_ += size;
+    peak_ = std::max(peak_, in_use_);
+    return block;
+  }
+
+  void give_whole(void* block, size_t size_class) {
+    lists_[size_class].push(block);
+    in_use_ -= size_of(size_class);
+    idle_ += size_of(size_class);
+  }
+
+  void give_to_slab(void* block, size_t size_class) {
+    Slab& slab = Slab::of(block);
+    if (slab.is_full(size_of(size_class))) slab.join(with_room_[size_class]);
+    slab.returned.push(block);
+    if (--slab.in_use > 0) return;
+    slab.leave();
+    --slab_counts_[size_class];
+    give_whole(&slab, class_of(kHugePage));
+  }
+
   /// Frees the classes that were asked for longest ago.
   void shrink_to(size_t allowed) {
     while (idle_ > allowed) {
@@ -105,6 +177,8 @@ class SharedPool {
   std::mutex mutex_;
   std::array<FreeList, kClasses> lists_;
   std::array<std::uint64_t, kClasses> last_use_{};
+  std::array<Slab*, kSlabClasses> with_room_{};
+  std::array<size_t, kSlabClasses> slab_counts_{};
   std::uint64_t clock_ = 0;
   size_t idle_ = 0;
   size_t in_use_ = 0;
@@ -117,9 +191,7 @@ SharedPool& shared() {
 }
 
 void drain_thread_cache() {
-  for (size_t c = 0; c < ThreadCache::kClasses; ++c) {
-    while (cache.lists[c].top != nullptr) shared().give(cache.lists[c].pop(), c);
-  }
+  for (size_t c = 0; c < ThreadCache::kClasses; ++c) shared().give(c, cache.lists[c], cache.lists[c].count);
 }
 
 void close_thread_cache() {
@@ -141,21 +213,30 @@ constinit thread_local ThreadCache cache;
 void open_thread_cache() noexcept {
   if (cache.limits[0] != 0) return;
   platform::at_thread_exit(close_thread_cache);
-  for (size_t c = 0; kRecycle && c < ThreadCache::kClasses; ++c) cache.limits[c] = kThreadBytesPerClass / size_of(c);
+  for (size_t c = 0; kRecycle && c < ThreadCache::kClasses; ++c) {
+    cache.limits[c] = (c < kSlabClasses ? kThreadBytesPerSlabClass : kThreadBytesPerClass) / size_of(c);
+  }
 }
 
 void* allocate_shared(size_t bytes) {
   open_thread_cache();
   for (int attempt = 0; attempt < 2 && bytes <= kLargestBlock; ++attempt) {
     if (attempt > 0) empty_cache();
-    void* const block = kRecycle ? shared().take(class_of(bytes)) : allocate_from_system(std::max<size_t>(bytes, 1));
+    const size_t small = std::min(class_of(bytes), kSlabClasses);
+    void* const block = kRecycle
+                            ? shared().take(class_of(bytes), cache.lists[small], std::min(kBatch, cache.limits[small]))
+                            : allocate_from_system(std::max<size_t>(bytes, 1));
     if (block != nullptr) return block;
   }
   fail("out of memory: cannot allocate {} bytes", bytes);
 }
 
 void release_shared(void* block, size_t bytes) noexcept {
-  kRecycle ? shared().give(block, class_of(bytes)) : std::free(block);
+  if (!kRecycle) return std::free(block);
+  FreeList alone;
+  FreeList& list = class_of(bytes) < kSlabClasses ? cache.lists[class_of(bytes)] : alone;
+  list.push(block);
+  shared().give(class_of(bytes), list, std::min(list.count, kBatch));
 }
 
 }  // namespace pool

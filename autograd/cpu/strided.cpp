@@ -79,8 +79,8 @@ void map(const Map& function, const Shape& shape, std::span<const Array> arrays)
   parallel_for(cut.count(), cycles, [&](int64_t begin, int64_t end) {
     BlockMapper mapper(function, arrays);
     std::array<Block, kMaxArrays> blocks;
-    for (int64_t task = begin; task < end; ++task) {
-      const auto place = cut.place_of(task);
+    auto place = cut.place_of(begin);
+    for (int64_t task = begin; task < end; ++task, place = cut.after(place)) {
       for (size_t i = 0; i < arrays.size(); ++i) blocks[i] = cut.of(i, place);
       mapper.run(place.rows, place.columns, blocks);
     }

@@ -150,6 +150,18 @@ struct MachineFunction {
   bool is_single;  // its operands are single numbers
 };
 
+/// One move of a chain of arithmetic, whose running value stays in the processor's registers.
+struct Link {
+  enum Op : std::uint8_t { Load, Add, Sub, SubFrom, Mul, Div, DivInto, Neg, Square, Store } op;
+  std::uint32_t operand;
+};
+
+/// Adjacent elements, or one that stands for all.
+struct ChainOperand {
+  void* data;
+  bool is_single;
+};
+
 /// An array indexed by an enumeration.
 template <class Key, class Value, int kCount = static_cast<int>(Key::Count)>
 struct EnumArray {
@@ -203,6 +215,7 @@ struct Kernels {
   void (*lstm_cell)(const LstmStep& step) = nullptr;
   void (*lstm_cell_gradient)(const LstmStep& step) = nullptr;
 
+  void (*run_chain)(const Link* first, const Link* end, const ChainOperand* operands, int64_t count) = nullptr;
   /// Runs up to the next Stop, and returns the instruction after that.
   const Instruction* (*run_machine)(const Instruction* first, std::byte* registers,
                                     const MachineFunction* functions) = nullptr;

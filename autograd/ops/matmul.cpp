@@ -41,9 +41,11 @@ Tensor product(const Tensor& a, const Tensor& b) {
 
 bool is_column_major(const Tensor& x) { return x.strides().back() != 1 && x.strides()[x.dim() - 2] == 1; }
 
-/// a b in either memory order. A gradient is made in its input's, so that optimizers walk both alike.
+/// a b in either memory order. A gradient is made in its input's, so that optimizers walk both alike. Those of many
+/// examples go to no optimizer, and are mostly flattened.
 Tensor matmul_in_order(const Tensor& a, const Tensor& b, bool column_major) {
-  return column_major ? matmul(b.mT(), a.mT()).mT() : matmul(a, b);
+  return column_major && !(is_transforming() && (is_batched(a) || is_batched(b))) ? matmul(b.mT(), a.mT()).mT()
+                                                                                  : matmul(a, b);
 }
 
 struct Matmul {

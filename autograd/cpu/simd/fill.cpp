@@ -27,6 +27,7 @@ void fill(Table& table) {
   add_normalizations(table);
   add_lstm(table);
   add_updates(table);
+  add_chains(table);
   add_machine(table);
 }
 

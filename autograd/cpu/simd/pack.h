@@ -185,6 +185,7 @@ void add_windows(Table& table);
 void add_normalizations(Table& table);
 void add_lstm(Table& table);
 void add_updates(Table& table);
+void add_chains(Table& table);
 void add_machine(Table& table);
 
 }  // namespace backtape::kernels::BACKTAPE_ISA
