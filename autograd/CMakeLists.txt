@@ -28,6 +28,8 @@ function(backtape_kernels isa)
   target_compile_definitions(backtape_kernels_${isa} PRIVATE BACKTAPE_ISA=${isa})
   # Only the formulas decide where a multiply and an add fuse, so every copy of a loop rounds alike.
   target_compile_options(backtape_kernels_${isa} PRIVATE -ffp-contract=off -fno-math-errno -fno-trapping-math)
+  # Some virtual machines do not predict indirect jumps, which would make the interpreters several times slower.
+  target_compile_options(backtape_kernels_${isa} PRIVATE -fno-jump-tables)
   if(NOT BACKTAPE_SANITIZE)
     target_compile_options(backtape_kernels_${isa} PRIVATE -O3)  # also in a debug build
   endif()

@@ -150,7 +150,7 @@ class Sweep final : public ReverseStep {
     const Override unaudited(context.audit, nullptr);
     while (settle_parts(), !pending_.empty()) {
       entry_ = pending_.first().entry;
-      entry_->prefetch_inputs();
+      entry_->prefetch_inputs(), entry_->prefetch_earlier();
       const size_t outputs = entry_->outputs().size();
       grads_ = outputs == 1 ? std::span(&only_grad_, 1) : (several_grads_.resize(outputs), std::span(several_grads_));
       do {

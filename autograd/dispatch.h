@@ -86,6 +86,7 @@ class PrimitiveOf final : public Primitive {
   const Kind& kind() const override { return op_.kind; }
   Category category() const override { return op_.kind.kCategory; }
   std::size_t result_count(std::size_t values) const override { return results_among(values); }
+  Values run(Inputs inputs) const override { return as_values(run(op_, InputList(inputs))); }
   Values dispatch(Inputs inputs) const override {
     if (is_transforming() || any_wrapper(inputs)) return intercept(*this, inputs);
     auto values = run(op_, InputList(inputs));

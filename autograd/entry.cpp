@@ -15,6 +15,7 @@ void Entry::destroy(Entry* entry) {
   destroying = true;
   while (queue != nullptr) {
     Entry* const next = std::exchange(queue, queue->next_to_destroy);
+    next->prefetch_earlier();
     next->release_saved();
     std::ranges::destroy(next->inputs());
     std::ranges::destroy(next->outputs());

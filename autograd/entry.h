@@ -53,13 +53,14 @@ class Entry : public Counted {
     for (; saved_count_ > 0; --saved_count_) saved().back().~Saved();
   }
 
-  /// A long tape does not fit the nearer caches.
   void prefetch_inputs() {
     for (const Edge& edge : inputs()) {
       const auto* const block = reinterpret_cast<const char*>(edge.entry.get());
-      for (int64_t at = 0; block != nullptr && at < 256; at += 64) __builtin_prefetch(block + at);
+      for (int64_t at = 0; block != nullptr && at < 192; at += 64) __builtin_prefetch(block + at);
     }
   }
+  /// A long tape does not fit the nearer caches. The pool lays it out in order, and it is walked from its end.
+  void prefetch_earlier() const { pool::prefetch_before(this, std::min<std::size_t>(block_bytes_, 512)); }
 
  private:
   /// There are few, and std::popcount is a call where the processor's instruction cannot be assumed.
@@ -152,6 +153,7 @@ void for_each_entry(std::span<const Edge> roots, std::uint64_t above, const auto
     Entry* const entry = heap.back().second;
     heap.pop_back();
     if (entry == std::exchange(last, entry)) continue;
+    entry->prefetch_earlier();
     std::ranges::for_each(entry->inputs(), add);
     visit(*entry);
   }

@@ -135,6 +135,8 @@ class Primitive {
   virtual Category category() const = 0;
   /// The leading values that are no residuals.
   virtual std::size_t result_count(std::size_t values) const = 0;
+  /// The kernel alone, on plain tensors.
+  virtual Values run(Inputs inputs) const = 0;
   virtual Values dispatch(Inputs inputs) const = 0;
   /// Puts a call on the tape, if an input needs that.
   virtual void record(Inputs inputs, std::span<Tensor> values) const = 0;

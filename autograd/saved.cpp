@@ -36,6 +36,7 @@ Tensor Saved::elements() const {
     return (*unpack_)();
   }
   if (!storage_) return {};
+  pool::prefetch_before(storage_.get(), 2 * pool::kAlignment);  // the saved numbers of a long tape
   auto* const impl = new (pool::allocate(sizeof(TensorImpl))) TensorImpl(dtype_, storage_, data_);
   Tensor values{Ref(impl)};
   for (size_t i = 0; i < layout_.size(); i += 2) {

@@ -151,7 +151,8 @@ Values intercept(const Primitive& op, Inputs inputs) {
   if (!is_concerned) return values;
   for (const Tensor& result : results) {
     const Wrapper* const wrapper = transform.unwrap(result);
-    const bool is_view = wrapper != nullptr && wrapper->value.impl().base && share_storage(result, *inputs[0]);
+    const bool is_view = wrapper != nullptr && (wrapper->value.defined() ? wrapper->value : result).impl().base &&
+                         share_storage(result, *inputs[0]);
     if (is_view) tie_to_base(result, *inputs[0]);
   }
   op.record(inputs, values);

@@ -12,7 +12,7 @@ namespace backtape::detail {
 
 struct Wrapper : Counted {
   std::shared_ptr<const Transform> transform;
-  Tensor value;               // under vmap, that of all examples
+  Tensor value;               // under vmap, that of all examples; none in a trace
   Tensor tangent;             // in forward mode
   std::uint32_t id = 0;       // in a trace, its place in the program
   std::uint32_t version = 0;  // and its storage's version at the time

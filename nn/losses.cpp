@@ -1,5 +1,6 @@
 #include <backtape/autograd/ops.h>
 #include <backtape/autograd/shard.h>
+#include <backtape/autograd/transforms/watched.h>
 #include <backtape/nn/losses.h>
 
 #include <algorithm>
@@ -62,7 +63,7 @@ Tensor class_weights(const Tensor& rows, const ClassLossOptions& options) {
 }
 
 Tensor with_labels(const Tensor& scores, const Tensor& labels, bool are_logits, const ClassLossOptions& options) {
-  last_label_count() = {options.ignore_index};
+  repeat_in_compiled_calls([ignored = options.ignore_index] { last_label_count() = {ignored}; });
   const bool is_plain = are_logits && !options.weight.defined() && options.label_smoothing == 0;
   const Tensor counted = counted_in(labels, options.ignore_index);
   if (is_plain && !counted.defined()) return reduced(softmax_cross_entropy(scores, labels), options.reduction);

@@ -46,49 +46,80 @@ Tensors defined_outputs(const Program& program, const Tensors& inputs) {
 
 }  // namespace
 
+/// A plan whose backward pass takes gradients for the flagged results.
+struct Executable::Planned {
+  Flags has_grad;
+  Plan plan;
+};
+
 /// The program for one choice of inputs that require gradients.
 struct Executable::Variant {
   Flags needs;              // for each input
   Flags is_differentiable;  // for each result
   bool is_recorded = false;
-  std::mutex planning;
-  std::optional<Plan> plan;  // made by the first run, since a transform may want another program
-  std::atomic<bool> is_planned = false;
+
+  // A plan is made by the first run that needs it, since a transform may want another program.
+  std::mutex mutex;
+  Flags expected;  // the results that had gradients in the last backward pass, as a loss does and its logits do not
+  std::vector<std::shared_ptr<const Planned>> plans;
 };
 
 struct Executable::Call {
+  struct Forward {
+    std::shared_ptr<const Planned> planned;
+    Plan::Residuals residuals;
+  };
+
   static constexpr kinds::Other kind{"compiled"};
   std::shared_ptr<const Executable> owner;
   std::shared_ptr<Variant> variant;
-  std::shared_ptr<Plan::Residuals> residuals;
+  std::shared_ptr<Forward> forward;  // if backward may follow
   pool::Vector<Saved> saved{};
 
-  const Plan& plan() const { return *variant->plan; }  // NOLINT(bugprone-unchecked-optional-access): it has run
+  std::shared_ptr<const Planned> planned_for(Inputs inputs) const {
+    constexpr size_t kMostPlans = 4;
+    const std::lock_guard lock(variant->mutex);
+    auto& plans = variant->plans;
+    const auto found = std::ranges::find_if(plans, [&](const auto& one) { return one->has_grad == variant->expected; });
+    if (found != plans.end()) return *found;
+    if (plans.size() == kMostPlans) return plans[0];
+    return plans.emplace_back(
+        std::make_shared<Planned>(Planned{variant->expected, Plan(owner->program_for(*variant, inputs))}));
+  }
 
   Values run(Inputs inputs) const {
-    if (!variant->is_planned) {
-      const std::lock_guard lock(variant->planning);
-      if (!variant->plan) variant->plan.emplace(owner->program_for(*variant, inputs));
-      variant->is_planned = true;
-    }
-    return plan().forward(inputs, residuals.get());
+    std::shared_ptr<const Planned> planned = planned_for(inputs);
+    if (!forward) return planned->plan.forward(inputs, nullptr);
+    forward->planned = std::move(planned);
+    return forward->planned->plan.forward(inputs, &forward->residuals);
   }
 
   void keep(Inputs inputs, std::span<const Tensor> /*results*/) {
     saved.reserve(inputs.size());
     for (const Tensor* x : inputs) saved.push_back(x->defined() ? Saved(*x) : Saved());
+    for (const size_t changed : owner->changed_) {
+      const Tensor copy = copy_of(*inputs[changed]);
+      share_history(copy, *inputs[changed]);
+      saved[changed] = Saved(copy);
+    }
   }
 
   void backward(ReverseStep& step) const {
+    const Planned* const planned = forward && is_final() ? forward->planned.get() : nullptr;
+    bool has_expected_grads = true;
     Values upstream;
-    bool is_planned = is_final() && variant->is_planned && plan().has_backward();
     for (size_t i = 0; i < step.result_count(); ++i) {
       upstream.push_back(step.has_grad(i) ? step.grad(i) : Tensor());
-      is_planned &= step.has_grad(i) == variant->is_differentiable[i];
+      has_expected_grads &= planned == nullptr || step.has_grad(i) == planned->has_grad[i];
     }
+    if (!has_expected_grads) {
+      const std::lock_guard lock(variant->mutex);
+      for (size_t i = 0; i < upstream.size(); ++i) variant->expected[i] = upstream[i].defined();
+    }
+    bool is_planned = planned != nullptr && has_expected_grads && planned->plan.has_backward();
     for (size_t i = 0; i < step.input_count(); ++i) is_planned &= !step.needs(i) || variant->needs[i];
-    Values gradients =
-        is_planned ? plan().backward(*residuals, addresses_of(upstream)) : derived_gradients(step, upstream);
+    Values gradients = is_planned ? planned->plan.backward(forward->residuals, addresses_of(upstream))
+                                  : derived_gradients(step, upstream);
     for (size_t i = 0; i < gradients.size(); ++i) step.give(i, std::move(gradients[i]));
   }
 
@@ -148,6 +179,7 @@ std::shared_ptr<Executable::Variant> Executable::variant_for(Inputs inputs) cons
       variant->is_differentiable.push_back(flags[output.value]);
       variant->is_recorded |= flags[output.value];
     }
+    variant->expected = variant->is_differentiable;
     return variant;
   });
 }
@@ -159,8 +191,9 @@ Program Executable::program_for(const Variant& variant, Inputs inputs) const {
     for (const Tensor* x : inputs)
       samples.push_back(x->defined() ? alias(*x).requires_grad_(variant.needs[samples.size()]) : *x);
     bool has_run_forward = false;
-    const auto pullback = [&](Tensors wanted, const Tensors& outputs, const Tensors& upstream) {
+    const auto pullback = [&](Tensors wanted, const Tensors& outputs, Tensors upstream) {
       has_run_forward = true;
+      for (size_t i = 0; i < upstream.size(); ++i) upstream[i] = variant.expected[i] ? upstream[i] : Tensor();
       for (Tensor& x : wanted) x = needs_gradient(x) ? x : Tensor();
       return gradients_of(wanted, outputs, upstream, false);
     };
@@ -185,9 +218,9 @@ Values Executable::call(Inputs inputs) const {
   const OpScope scope("compiled", where_);
   const std::shared_ptr<Variant> variant = variant_for(inputs);
   const Override recording(context.grad_enabled, variant->is_recorded || (is_grad_enabled() && is_transforming()));
-  const auto residuals =
-      variant->is_recorded ? std::allocate_shared<Plan::Residuals>(pool::Allocator<Plan::Residuals>()) : nullptr;
-  Values results = dispatch(Call{shared_from_this(), variant, residuals}, inputs);
+  const auto forward =
+      variant->is_recorded ? std::allocate_shared<Call::Forward>(pool::Allocator<Call::Forward>()) : nullptr;
+  Values results = dispatch(Call{shared_from_this(), variant, forward}, inputs);
   for (size_t i = 0; i < results.size(); ++i) {
     if (results[i].requires_grad() && !variant->is_differentiable[i]) results[i] = without_history(results[i]);
   }
@@ -215,7 +248,9 @@ Values Executable::call_derived(const Key& key, const Values& inputs, const List
 }
 
 std::string Executable::describe(Inputs inputs) const {
-  const Program own = program_for(*variant_for(inputs), inputs);
+  const std::shared_ptr<Variant> variant = variant_for(inputs);
+  const std::lock_guard lock(variant->mutex);
+  const Program own = program_for(*variant, inputs);
   std::vector<std::string> notes;
   const Plan plan(own, &notes);
   return to_string(own, notes);

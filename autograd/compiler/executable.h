@@ -22,6 +22,7 @@ class Executable : public std::enable_shared_from_this<Executable> {
   const Program program;
 
  private:
+  struct Planned;
   struct Variant;
   struct Call;
 

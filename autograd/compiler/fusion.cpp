@@ -9,12 +9,6 @@ namespace {
 
 using std::uint32_t;
 
-std::optional<Formula> formula_of(const Program& program, const Step& step) {
-  const auto operands = program.operands_of(step);
-  if (step.value_count != 1 || operands.empty() || operands.back() == kNoValue) return std::nullopt;
-  return program.operation_of(step).primitive->formula(program.type_of(operands.back()).dtype);
-}
-
 /// As for one op, the results are laid out like the first input that has all the elements. If none has, axes that are
 /// too short for a vector go first, and later passes follow that.
 Shape order_for(const Shape& shape, std::span<const Tensor> inputs) {
@@ -89,7 +83,7 @@ class StepWriter {
 
 bool FusionGroup::is_elementwise(const Program& program, const Step& step) {
   // A change of layout is no use inside a pass.
-  return formula_of(program, step) && program.type_of(step.first_value).numel > 0 &&
+  return program.formula_of(step) && program.type_of(step.first_value).numel > 0 &&
          std::string_view(program.operation_of(step).primitive->kind().name) != "contiguous";
 }
 
@@ -162,7 +156,7 @@ Fusion::Fusion(const Program& program, const FusionGroup& group, const std::func
       }
       writer.add_in_full(FusedKernel::AddToSum{operand_of.at(step->first_value), operands[0]}, operands);
       may_overwrite = false;
-    } else if (const std::optional<Formula> formula = formula_of(program, *step)) {
+    } else if (const std::optional<Formula> formula = program.formula_of(*step)) {
       if (may_overwrite) free.insert(free.end(), finished.begin(), finished.end());
       if (!operand_of.contains(step->first_value)) operand_of[step->first_value] = temporary();
       writer.add(*formula, type.dtype, operand_of[step->first_value], operands, is_last_read);

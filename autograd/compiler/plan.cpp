@@ -233,7 +233,7 @@ Values Plan::run(const Pass& pass, Inputs inputs, Values& slots, Machine::State&
       const StepScope scope(apply->step);
       addresses.clear();
       for (const Tensor& operand : operands) addresses.push_back(&operand);
-      values = apply->primitive->dispatch(addresses);
+      values = apply->primitive->run(addresses);
       if (!values.empty()) require_type(values[0], types_[task.type]);
     } else if (const auto* const transfer = std::get_if<Transfer>(&task.work)) {
       if (transfer->is_store) values.push_back(allocate(types_[task.type].shape, types_[task.type].dtype));

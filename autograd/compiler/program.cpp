@@ -54,6 +54,19 @@ bool are_same_steps(const Program& a, const Step& in_a, const Program& b, const 
 
 }  // namespace
 
+std::optional<Formula> Program::formula_of(const Step& step) const {
+  if (step.value_count != 1 || step.operand_count == 0 || operands_of(step).back() == kNoValue) return std::nullopt;
+  return operation_of(step).primitive->formula(type_of(operands_of(step).back()).dtype);
+}
+
+void Program::rewrite_steps(const std::function<void(const Step&)>& rewrite) {
+  const std::vector<Step> old = std::exchange(steps, {});
+  const size_t forward = backward ? backward->first_step : old.size();
+  std::ranges::for_each(std::span(old).first(forward), std::cref(rewrite));
+  if (backward) backward->first_step = steps.size();
+  std::ranges::for_each(std::span(old).subspan(forward), std::cref(rewrite));
+}
+
 std::vector<std::uint32_t> Program::use_counts() const {
   std::vector<std::uint32_t> counts(values.size());
   for (const Step& step : steps) {

@@ -62,8 +62,13 @@ struct Program {
   const Tensor* constant_of(ValueId value) const {
     return values[value].constant == kNone ? nullptr : &constants[values[value].constant];
   }
+  /// Nothing unless the step is element-wise.
+  std::optional<Formula> formula_of(const Step& step) const;
   /// How often each value is an operand or an output.
   std::vector<std::uint32_t> use_counts() const;
+
+  /// Calls `rewrite(step)` for each in turn, to append whatever takes its place.
+  void rewrite_steps(const std::function<void(const Step&)>& rewrite);
 
   std::vector<Operation> operations;
   std::vector<ValueType> types;
@@ -99,6 +104,9 @@ std::string to_string(const Program& program, std::span<const std::string> notes
 /// Without common, dead and idle steps, and with cheap values computed again for backward. It is only fit to be run.
 /// Backward will not read the inputs that are `changed` after the call.
 Program simplified(Program program, std::span<const std::size_t> changed);
+
+/// Sums over large products of small factors without making those products. It leaves dead steps behind.
+void factor_sums(Program& program);
 
 /// A copy in which what `expand` repeats is still held once.
 Tensor snapshot(const Tensor& x);

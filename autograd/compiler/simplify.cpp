@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <unordered_map>
 
 namespace backtape::detail {
 namespace {
@@ -28,7 +29,7 @@ bool is_idle(const Program& program, const Step& step, const std::vector<bool>& 
   const Operation& operation = program.operation_of(step);
   const std::string_view name = operation.primitive->kind().name;
   if (operation.category == Category::Rearrangement) return name == "reshape" || name == "expand";
-  const std::optional<Formula> formula = operation.primitive->formula(program.type_of(operand).dtype);
+  const std::optional<Formula> formula = program.formula_of(step);
   if (!formula || formula->opcode != kernels::Opcode::Same || name == "contiguous") return false;
   // A copy of an input shields backward from changes to that.
   return name != "clone" || !program.backward || !is_input[operand];
@@ -82,6 +83,51 @@ void remove_dead_steps(Program& program) {
   filter_steps(program, [&](size_t i) { return is_live[i]; });
 }
 
+/// Whether it is element-wise, too large for the registers, and costs less than reading its result would.
+bool is_cheap(const Program& program, const Step& step) {
+  constexpr int64_t kMostCyclesPer8 = 4;
+  if (step.value_count != 1 || program.type_of(step.first_value).numel <= kMostUnrolled) return false;
+  const std::optional<Formula> formula = program.formula_of(step);
+  return formula && formula->map.cycles_per_8 <= kMostCyclesPer8;
+}
+
+/// Appends a step again, on `operand_for(each operand)`, and returns its new value.
+ValueId append_copy(Program& program, Step step, const auto& operand_for) {
+  const std::uint32_t first = std::exchange(step.first_operand, program.operands.size());
+  for (std::uint32_t i = 0; i < step.operand_count; ++i)
+    program.operands.push_back(operand_for(program.operands[first + i]));
+  program.values.push_back(Program::Value(program.values[step.first_value]));
+  step.first_value = static_cast<ValueId>(program.values.size() - 1);
+  program.steps.push_back(step);
+  return step.first_value;
+}
+
+/// A large table of small operands, such as an outer product, is computed again inside each pass that reads it.
+void repeat_tables(Program& program) {
+  constexpr int64_t kBeyondCache = int64_t{1} << 17;
+  const auto is_table = [&](const Step& step) {
+    const auto is_small = [&](ValueId operand) {
+      return 16 * program.type_of(operand).numel <= program.type_of(step.first_value).numel;
+    };
+    return is_cheap(program, step) && program.type_of(step.first_value).numel >= kBeyondCache &&
+           std::ranges::all_of(program.operands_of(step), is_small);
+  };
+  if (std::ranges::none_of(program.steps, is_table)) return;
+  std::unordered_map<ValueId, Step> tables;
+  program.rewrite_steps([&](const Step& step) {
+    const bool can_fuse = program.formula_of(step) || program.operation_of(step).primitive->summation();
+    for (size_t at = step.first_operand; can_fuse && at < step.first_operand + step.operand_count; ++at) {
+      const auto table = tables.find(program.operands[at]);
+      if (table == tables.end()) continue;
+      const ValueId copy = append_copy(program, table->second, std::identity());
+      std::ranges::replace(std::span(program.operands).subspan(step.first_operand, step.operand_count), table->first,
+                           copy);
+    }
+    if (is_table(step)) tables[step.first_value] = step;
+    program.steps.push_back(step);
+  });
+}
+
 /// Backward computes element-wise values again, inside its own fused loops, if it then keeps no more tensors.
 class Rematerializer {
  public:
@@ -132,16 +178,9 @@ class Rematerializer {
   }
 
   bool is_worth_repeating(const Step& step) const {
-    if (step.value_count != 1 || step.operand_count == 0) return false;
-    const ValueType& type = program_.type_of(step.first_value);
-    const auto operands = program_.operands_of(step);
-    if (type.numel <= kMostUnrolled || operands.back() == kNoValue) return false;
-    const std::optional<Formula> formula =
-        program_.operation_of(step).primitive->formula(program_.type_of(operands.back()).dtype);
-    constexpr int64_t kCheap = 4;
-    return formula && formula->map.cycles_per_8 <= kCheap && std::ranges::all_of(operands, [&](ValueId operand) {
+    return is_cheap(program_, step) && std::ranges::all_of(program_.operands_of(step), [&](ValueId operand) {
              return is_at_hand_[operand] || program_.constant_of(operand) != nullptr ||
-                    program_.type_of(operand).numel < type.numel;
+                    program_.type_of(operand).numel < program_.type_of(step.first_value).numel;
            });
   }
 
@@ -149,19 +188,14 @@ class Rematerializer {
   void repeat(ValueId wanted) {
     for (std::vector<ValueId> stack = {wanted}; !stack.empty();) {
       const ValueId value = stack.back();
-      Step step = program_.steps[source_[value]];
+      const Step step = program_.steps[source_[value]];
       const auto operands = program_.operands_of(step);
       const auto missing = std::ranges::find_if(operands, [&](ValueId operand) { return is_pending(operand); });
       if (missing != operands.end()) {
         stack.push_back(*missing);
         continue;
       }
-      const std::uint32_t first = std::exchange(step.first_operand, program_.operands.size());
-      for (std::uint32_t i = 0; i < step.operand_count; ++i)
-        program_.operands.push_back(latest(program_.operands[first + i]));
-      repeated_[value] = step.first_value = static_cast<ValueId>(program_.values.size());
-      program_.values.push_back(Program::Value(program_.values[value]));
-      program_.steps.push_back(step);
+      repeated_[value] = append_copy(program_, step, [&](ValueId operand) { return latest(operand); });
       stack.pop_back();
     }
   }
@@ -177,11 +211,12 @@ class Rematerializer {
 
 Program simplified(Program program, std::span<const size_t> changed) {
   merge_common_steps(program);
+  factor_sums(program);
   remove_dead_steps(program);
-  if (program.backward) {
-    Rematerializer(program, program.backward->first_step, changed).run();
-    remove_dead_steps(program);
-  }
+  const size_t count = program.steps.size();
+  if (program.backward) Rematerializer(program, program.backward->first_step, changed).run();
+  repeat_tables(program);
+  if (program.steps.size() > count) remove_dead_steps(program);
   return program;
 }
 

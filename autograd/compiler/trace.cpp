@@ -116,16 +116,17 @@ class Trace final : public Transform {
   bool follows(const Tensor& x) override { return unwrap(x) != nullptr || !made(x); }
 
   Values apply(const Primitive& op, Inputs wrapped) override {
-    pool::Vector<Known> operands;
-    pool::Vector<const Tensor*> inputs;
-    operands.reserve(wrapped.size()), inputs.reserve(wrapped.size());
-    for (const Tensor* x : wrapped) inputs.push_back(&operands.emplace_back(know(*x)).sample);
     if (Generator* const generator = op.generator()) return draw(op, *generator);
-
+    // Element-wise kernels, which are most, take the handles as they are. Any other `run` may call ops.
     const std::uint32_t operation = writer_.add_operation(op);
+    const bool takes_handles = program_.operations[operation].category == Category::Elementwise && changes_.empty();
+    pool::Vector<ValueId> operands(wrapped.size());
+    Values samples(takes_handles ? 0 : wrapped.size());
+    for (size_t i = 0; i < wrapped.size(); ++i) operands[i] = id_of(*wrapped[i], takes_handles ? nullptr : &samples[i]);
     // Other handles to a constant must not come to see what a step writes into it.
-    const bool is_on_a_constant = operands[0].id != kNoValue && program_.constant_of(operands[0].id) != nullptr;
-    Values values = run(is_on_a_constant ? *program_.operations[operation].primitive : op, inputs);
+    const bool is_on_a_constant = operands[0] != kNoValue && program_.constant_of(operands[0]) != nullptr;
+    const Primitive& runner = is_on_a_constant ? *program_.operations[operation].primitive : op;
+    Values values = takes_handles ? runner.run(wrapped) : runner.run(addresses_of(samples));
     const OpScope* const scope = context.op;
     program_.steps.push_back({.operation = operation,
                               .first_operand = static_cast<std::uint32_t>(program_.operands.size()),
@@ -137,10 +138,13 @@ class Trace final : public Transform {
                               .is_in_backward = scope != nullptr && scope->backward,
                               .name = scope != nullptr ? scope->name : op.kind().name,
                               .where = scope != nullptr ? scope->where : where});
-    for (const Known& operand : operands) program_.operands.push_back(operand.id);
+    program_.operands.insert(program_.operands.end(), operands.begin(), operands.end());
     for (Tensor& value : values) {
       const ValueId id = writer_.add_value(value);
-      if (value.defined()) value = traced({id, std::move(value)});
+      if (!value.defined()) continue;
+      const bool is_view = value.impl().base && !samples.empty() && share_storage(value, samples[0]);
+      if (!is_view) value.impl().base = {};
+      value = wrapped_as(id, value.impl().references == 1 ? std::move(value) : alias(value));
     }
     return values;
   }
@@ -178,6 +182,8 @@ class Trace final : public Transform {
     // One that the function made for itself is gone.
     std::erase_if(result_.watched, [](const auto& seen) { return seen.first.use_count() == 1; });
   }
+
+  void add_effect(const std::function<void()>& work) { result_.effects.push_back(work); }
 
   Tensor adopt(const Tensor& x) { return traced(know(x)); }
 
@@ -232,18 +238,13 @@ class Trace final : public Transform {
     Known latest;
   };
 
-  static Values run(const Primitive& op, Inputs inputs) {
-    const Unrecorded unrecorded;
-    return op.dispatch(inputs);
-  }
-
-  Tensor traced(Known known) const {
-    Tensor appearance = alias(known.sample);
-    Tensor handle = wrap(std::move(appearance), std::move(known.sample));
-    handle.impl().wrapper->id = known.id;
+  Tensor wrapped_as(ValueId id, Tensor own) const {
+    Tensor handle = wrap(std::move(own), {});
+    handle.impl().wrapper->id = id;
     handle.impl().wrapper->version = version_of(handle);
     return handle;
   }
+  Tensor traced(const Known& known) const { return wrapped_as(known.id, alias(known.sample)); }
 
   Known add_source(const Tensor& x) { return sources_.emplace_back(Known{writer_.add_value(x), alias(x)}); }
 
@@ -255,32 +256,39 @@ class Trace final : public Transform {
   }
 
   Known know(const Tensor& x) {
-    if (!x.defined()) return {};
+    Known known;
+    known.id = id_of(x, &known.sample);
+    return known;
+  }
+
+  ValueId id_of(const Tensor& x, Tensor* sample) {
+    if (!x.defined()) return kNoValue;
     const Wrapper* const wrapper = unwrap(x);
-    if (wrapper != nullptr && wrapper->version == version_of(wrapper->value)) return {wrapper->id, wrapper->value};
+    if (sample != nullptr) *sample = x.impl().wrapper ? alias(x) : x;
+    if (wrapper != nullptr && wrapper->version == version_of(x)) return wrapper->id;
     if (const Change* const change = change_of(x)) {
       require(wrapper != nullptr || captures_.contains(x.id()), kSharedMemory, x.shape());
       require(!is_grad_enabled() || !x.requires_grad(),
               "a compiled function cannot differentiate by a {} tensor that it has changed in place", x.shape());
       const Override inside(context.transform, this);
-      return know(view_region(traced(change->latest), change->region_of(x)));
+      return id_of(view_region(traced(change->latest), change->region_of(x)), sample);
     }
     require(wrapper == nullptr,
             "this {} tensor was changed in place through another handle; take it again after the change", x.shape());
-    if (made(x)) return {writer_.add_constant(x), x};
+    if (made(x)) return writer_.add_constant(x);
     const auto [place, is_new] = captures_.try_emplace(x.id());
     if (is_new) result_.captured.push_back(x), place->second = add_source(x);
-    return place->second;
+    return place->second.id;
   }
 
   /// A draw is an input, which each call makes anew.
   Values draw(const Primitive& op, Generator& generator) {
     generators_.before_draw(generator);
-    Tensor sample = run(op, {})[0];
+    Tensor sample = op.run({})[0];
     generators_.after_draw(generator);
     result_.draws.push_back(op.copy());
     drawn_.push_back(writer_.add_value(sample));
-    return {traced({drawn_.back(), std::move(sample)})};
+    return {wrapped_as(drawn_.back(), std::move(sample))};
   }
 
   Traced& result_;
@@ -365,3 +373,8 @@ void note_watched(const WatchedCell& cell, double value) {
 }
 
 }  // namespace backtape::detail
+
+void backtape::repeat_in_compiled_calls(const std::function<void()>& work) {
+  work();
+  if (detail::Trace* const tracer = detail::innermost_trace()) tracer->add_effect(work);
+}

@@ -21,7 +21,8 @@ struct Traced {
   std::vector<std::size_t> changed;                     // inputs that it writes to
   std::vector<std::size_t> differentiated;              // inputs that it takes a gradient by
   std::vector<std::pair<WatchedCell, double>> watched;  // as it found them
-  std::uint64_t first_storage = 0;                      // the ids of what it made
+  std::vector<std::function<void()>> effects;
+  std::uint64_t first_storage = 0;  // the ids of what it made
   std::uint64_t last_storage = 0;
 };
 

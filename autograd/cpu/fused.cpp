@@ -10,7 +10,9 @@ namespace {
 
 using Cut = Blocks<kMaxFusedArrays>;
 
-constexpr int64_t kBlockBytes = 4096;
+constexpr int64_t kMostBlockBytes = 6144;
+constexpr int64_t kBeyondCache = int64_t{1} << 19;  // elements
+constexpr int64_t kBlockBytes = 3072;               // whole strips of a chain, for every width of vector
 
 /// Adds a block of adjacent terms into sums, which repeat where their stride is 0.
 void add_into_sums(const Block& sums, int64_t rows, int64_t columns, DType type, const void* terms, void* buffer) {
@@ -40,13 +42,15 @@ void add_into_sums(const Block& sums, int64_t rows, int64_t columns, DType type,
 /// One thread's buffers.
 class BlockRunner {
  public:
-  BlockRunner(const FusedKernel& kernel, const Cut& cut, std::span<const Array> arrays)
+  BlockRunner(const FusedKernel& kernel, const Cut& cut, const Shape& shape, std::span<const Array> arrays)
       : kernel_(kernel),
         cut_(cut),
         arrays_(arrays),
         memory_(static_cast<int64_t>(kernel.operand_count * (kBufferBytes + sizeof(ChainOperand)))),
         operands_(static_cast<ChainOperand*>(buffer(kernel.operand_count))) {
     for (size_t i = 0; i < kernel.operand_count; ++i) operands_[i] = {buffer(i), false};
+    for (size_t i = 1; i < kernel.first_sum && shape.numel() >= kBeyondCache; ++i)
+      is_streamed_[i] = detail::extent(shape, arrays[i].strides) >= kBeyondCache;
   }
 
   /// `sums` says where each sum's memory now is.
@@ -76,18 +80,16 @@ class BlockRunner {
     }
   }
 
-  bool prefetches = false;
-
  private:
   // The odd length keeps the buffers off each other's cache sets.
-  static constexpr int64_t kBufferBytes = kBlockBytes + 320;
+  static constexpr int64_t kBufferBytes = kMostBlockBytes + 320;
   void* buffer(size_t i) const { return static_cast<std::byte*>(memory_.data()) + i * kBufferBytes; }
 
   void point_at(size_t i, const Block& block, int64_t rows, int64_t columns) {
     if (is_contiguous(block, rows, columns)) {
       operands_[i] = {block.data, false};
       const int64_t bytes = rows * columns * element_size(arrays_[i].type);
-      if (prefetches)
+      if (is_streamed_[i])
         next_blocks_[streams_++] = {static_cast<std::byte*>(block.data) + bytes, static_cast<size_t>(bytes)};
     } else if (i >= kernel_.first_output) {
       operands_[i] = {buffer(i), false};
@@ -114,6 +116,7 @@ class BlockRunner {
   ChainOperand* operands_;
   std::array<BlockReader, kMaxFusedArrays> readers_;
   std::array<std::span<std::byte>, kMaxFusedArrays> next_blocks_;
+  std::bitset<kMaxFusedArrays> is_streamed_;
   size_t streams_ = 0;
 };
 
@@ -121,7 +124,10 @@ class BlockRunner {
 
 void run_fused(const FusedKernel& kernel, const Shape& shape, std::span<const Array> arrays) {
   const Loops<kMaxFusedArrays> loops(shape, arrays);
-  const Cut cut(loops, arrays, kBlockBytes / kernel.widest_element);
+  // A row that is a little longer than a block is not cut.
+  const int64_t row = loops.sizes.back();
+  const int64_t size = kBlockBytes / kernel.widest_element;
+  const Cut cut(loops, arrays, row > size && row * kernel.widest_element <= kMostBlockBytes ? row : size);
   const int64_t blocks = cut.count();
   const int64_t numel = shape.numel();
   const auto bytes_of = [&](size_t sum) {
@@ -142,8 +148,7 @@ void run_fused(const FusedKernel& kernel, const Shape& shape, std::span<const Ar
   }
 
   parallel_for(stretches, numel * kernel.cycles_per_8 / 8, [&](int64_t begin, int64_t end) {
-    BlockRunner runner(kernel, cut, arrays);
-    runner.prefetches = numel >= (getenv("PF") ? atol(getenv("PF")) : 1 << 19);
+    BlockRunner runner(kernel, cut, shape, arrays);
     std::array<std::byte*, kMaxFusedArrays> sums;
     const auto first_block = [&](int64_t stretch) {
       return stretches == blocks ? stretch : blocks * stretch / stretches;

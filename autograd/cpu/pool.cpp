@@ -49,19 +49,28 @@ void* allocate_from_system(size_t size) {
   return block;
 }
 
-/// A huge page of small blocks of one class, which starts with this header. Once they have all come back it is given
-/// up, and a new one hands them out in order again. So a long tape lies in memory as it was recorded, however the last
-/// one was freed.
+/// A huge page of small blocks of one class, which starts with this header. It hands them out in the order of their
+/// addresses, so a long tape lies in memory as it was recorded, however the last one was freed.
 struct Slab {
   static Slab& of(void* block) {
     return *reinterpret_cast<Slab*>(static_cast<std::byte*>(block) -
                                     reinterpret_cast<std::uintptr_t>(block) % kHugePage);
   }
-  bool is_full(size_t size) const { return returned.top == nullptr && untouched + size > kHugePage; }
+  bool is_full(size_t size) const { return returned == 0 && untouched + size > kHugePage; }
   void* take(size_t size) {
     ++in_use;
-    return returned.top != nullptr ? returned.pop()
-                                   : reinterpret_cast<std::byte*>(this) + std::exchange(untouched, untouched + size);
+    if (returned == 0) return reinterpret_cast<std::byte*>(this) + std::exchange(untouched, untouched + size);
+    --returned;
+    while (is_returned[first_word] == 0) ++first_word;
+    const std::uint64_t word =
+        std::exchange(is_returned[first_word], is_returned[first_word] & (is_returned[first_word] - 1));
+    return reinterpret_cast<std::byte*>(this) + (64 * first_word + std::countr_zero(word)) * kAlignment;
+  }
+  void give(void* block) {
+    const size_t line = reinterpret_cast<std::uintptr_t>(block) % kHugePage / kAlignment;
+    is_returned[line / 64] |= std::uint64_t{1} << line % 64;
+    first_word = std::min(first_word, line / 64);
+    ++returned, --in_use;
   }
   void join(Slab*& list) {
     if ((next = list) != nullptr) next->link = &next;
@@ -71,13 +80,14 @@ struct Slab {
     if ((*link = next) != nullptr) next->link = link;
   }
 
-  FreeList returned;
-  size_t untouched = kAlignment;
+  size_t untouched = sizeof(Slab);
   size_t in_use = 0;
-  Slab* next = nullptr;  // among those of its class that have room
+  size_t returned = 0;
+  size_t first_word = 0;  // none before it has a bit set
+  Slab* next = nullptr;   // among those of its class that have room
   Slab** link = nullptr;
+  alignas(kAlignment) std::array<std::uint64_t, kHugePage / kAlignment / 64> is_returned{};
 };
-static_assert(sizeof(Slab) <= kAlignment);
 
 /// Blocks shared by all threads. It keeps at most 1.5 times the peak in use, plus a fixed allowance.
 class SharedPool {
@@ -99,6 +109,9 @@ class SharedPool {
     size_t count = 0;
     while (count <= more && !slab.is_full(size)) blocks[count++] = slab.take(size);
     if (slab.is_full(size)) slab.leave();
+    // A tape that is being recorded will want the next batch too.
+    for (size_t at = 0; at < count * size && more > 0; at += kAlignment)
+      __builtin_prefetch(static_cast<std::byte*>(blocks[count - 1]) + at, 1, 2);
     while (--count > 0) list.push(blocks[count]);
     return blocks[0];
   }
@@ -153,8 +166,8 @@ class SharedPool {
   void give_to_slab(void* block, size_t size_class) {
     Slab& slab = Slab::of(block);
     if (slab.is_full(size_of(size_class))) slab.join(with_room_[size_class]);
-    slab.returned.push(block);
-    if (--slab.in_use > 0) return;
+    slab.give(block);
+    if (slab.in_use > 0) return;
     slab.leave();
     --slab_counts_[size_class];
     give_whole(&slab, class_of(kHugePage));

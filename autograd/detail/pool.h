@@ -69,6 +69,15 @@ inline void release(void* block, std::size_t bytes) noexcept {
   has_room ? cache.lists[size_class].push(block) : release_shared(block, bytes);
 }
 
+/// For a walk from newer small blocks to older ones: fetches the block of this size that lies some way ahead.
+inline void prefetch_before(const void* block, std::size_t bytes) {
+  constexpr std::uintptr_t kBlocksAhead = 12;
+  const std::uintptr_t first = reinterpret_cast<std::uintptr_t>(block) - kBlocksAhead * bytes;
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): it may lie outside the slab
+  for (std::size_t at = 0; at < bytes; at += kAlignment)
+    __builtin_prefetch(reinterpret_cast<const void*>(first + at), 1);
+}
+
 template <class T>
 void destroy(T* object, std::size_t bytes = sizeof(T)) {
   object->~T();

@@ -120,6 +120,7 @@ Tensor matmul(const Input& a, const Tensor& b) {
     require(a.size(axis) == b.size(axis) || a.size(axis) == 1 || b.size(axis) == 1,
             "cannot broadcast the batches of {} and {}", a.shape(), b.shape());
   }
+  if (a.size(-1) == 1 && is_tracing()) return a * b;  // an outer product, which can then be fused
   return dispatch(Matmul{{is_column_major(a), is_column_major(b)}}, a, b);
 }
 

@@ -202,6 +202,7 @@ std::optional<CompiledResult> run_compiled(ProgramCache& cache, CompiledCall& ca
     const NoGradGuard no_grad;
     inputs[traced.changed[i]]->copy_({outputs[count + i], cache.where});
   }
+  for (const auto& effect : traced.effects) effect();
   outputs.resize(count);
   return CompiledResult{std::move(outputs), found->structure};
 }

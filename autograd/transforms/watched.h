@@ -11,6 +11,9 @@ using WatchedCell = std::shared_ptr<std::atomic<double>>;
 void note_watched(const WatchedCell& cell, double value);
 }  // namespace detail
 
+/// Does the work now. If a function is being traced, it is also done after each call of the compiled function.
+void repeat_in_compiled_calls(const std::function<void()>& work);
+
 /// A number in a global or a member that compiled functions may read. They keep a program for each of its values.
 /// Copies share the number.
 class Watched {

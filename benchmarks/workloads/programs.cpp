@@ -50,6 +50,7 @@ void add_chain(const std::string& name, auto function) {
 void time_tape(benchmark::State& state, int steps, bool uses_grad) {
   constexpr int64_t kOpsInAStep = 74;
   const Tensor rates = usual_rates().requires_grad_();
+  orbit_loss(rates, steps);  // the pool gets its memory from the system
   while (state.KeepRunningBatch(kOpsInAStep * steps)) {
     const Tensor loss = orbit_loss(rates, steps);
     uses_grad ? (void)bt::grad(loss, rates) : loss.backward();

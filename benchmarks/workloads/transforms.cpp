@@ -36,7 +36,23 @@ bt::Tensors gradients_of(bt::nn::Sequential& model, const Tensor& image, const T
   return bt::grad(bt::nn::cross_entropy(model(image), label), model.parameters());
 }
 
+bt::Tensors clipped_gradients_of(bt::nn::Sequential& model, const Tensor& image, const Tensor& label) {
+  bt::Tensors gradients = gradients_of(model, image, label);
+  Tensor squares = bt::zeros({});
+  for (const Tensor& gradient : gradients) squares += bt::sum(bt::square(gradient));
+  const Tensor scale = 1 / bt::maximum(bt::sqrt(squares), 1);
+  for (Tensor& gradient : gradients) gradient = gradient * scale;
+  return gradients;
+}
+
 bt::Tensors clipped_mean(bt::nn::Sequential& model, const Tensor& images, const Tensor& labels) {
+  bt::Tensors gradients = bt::vmap(clipped_gradients_of)(model, images, labels);
+  for (Tensor& each : gradients) each = bt::sum(each, 0) / images.size(0);
+  return gradients;
+}
+
+/// The same with each example's gradients as a row, and a product for their mean.
+bt::Tensors clipped_mean_of_rows(bt::nn::Sequential& model, const Tensor& images, const Tensor& labels) {
   bt::Tensors gradients = bt::vmap(gradients_of)(model, images, labels);
   Tensor squares = bt::zeros({});
   for (const Tensor& each : gradients) squares = squares + bt::sum(bt::square(each.flatten(1)), 1);
@@ -45,12 +61,13 @@ bt::Tensors clipped_mean(bt::nn::Sequential& model, const Tensor& images, const 
   return gradients;
 }
 
+template <auto kClippedMean>
 void per_sample(benchmark::State& state) {
   constexpr int64_t kExamples = 100;
   bt::nn::Sequential model = mlp({784, 32, 16, 10});
   const Tensor images = digits().x[bt::Slice(0, kExamples)] / 255;
   const Tensor labels = digits().y[bt::Slice(0, kExamples)];
-  const auto compiled = bt::compile(clipped_mean);
+  const auto compiled = bt::compile(kClippedMean);
   bt::Tensors found = (compiled(model, images, labels), compiled(model, images, labels));
   for ([[maybe_unused]] auto iteration : state) found = compiled(model, images, labels);
   for (int64_t example = 0; example < kExamples; ++example) {
@@ -64,7 +81,8 @@ void per_sample(benchmark::State& state) {
 }
 
 const bool has_transforms = add("workload/ode_gradient", ode_gradient) && add("workload/ode_jacobian", ode_jacobian) &&
-                            add("workload/per_sample", per_sample);
+                            add("workload/per_sample", per_sample<clipped_mean_of_rows>) &&
+                            add("model/per_sample_clipped_inside", per_sample<clipped_mean>);
 
 }  // namespace
 }  // namespace workloads

@@ -122,7 +122,7 @@ TEST_F(Workflow, TheSpiralsAreLearnedAndDrawn) {
 #endif
 
 TEST_F(Workflow, TheSelfCheckingExamplesPass) {
-  for (const char* example : {"curve_fit", "custom_op", "physics"})
+  for (const char* example : {"curve_fit", "custom_op", "ode_fit", "physics", "private_training"})
     EXPECT_EQ(shell(fmt::format("example-{}", example)).status, 0) << example;
 }
 

@@ -104,6 +104,41 @@ TEST(Memory, NorDoesAnyOtherLayerOrLoss) {
   }
 }
 
+TEST(Memory, NorDoesAWarmCompiledFunction) {
+  nn::Sequential model{nn::Linear(8, 300), nn::BatchNorm(300), nn::GELU(), nn::Dropout(), nn::Linear(300, 4)};
+  const auto loss = compile([](nn::Sequential& net, const Tensor& x, const Tensor& labels, double weight) {
+    const Tensor logits = net(x);
+    return std::pair(weight * nn::cross_entropy(logits, labels) + mean(square(logits - 1)),
+                     sin(logits[0][1]) * logits[1]);
+  });
+  const Tensor x = randn({50, 8});
+  const Tensor labels = randint(0, 4, {50});
+  for (const bool uses_both : {true, false}) {
+    const auto step = [&] {
+      const auto [first, second] = loss(model, x, labels, 0.5);
+      (uses_both ? first + sum(second) : first).backward();
+    };
+    for (int warm_up = 0; warm_up < 4; ++warm_up) step();
+    const int64_t before = calls;
+    step();
+    EXPECT_EQ(calls - before, 0) << uses_both;
+  }
+}
+
+TEST(Memory, ALongTapeGoesBackToTheSystem) {
+  const auto record_and_drop = [] {
+    Tensor x = leaf(1.0);
+    for (int i = 0; i < 200'000; ++i) x = x * 1.0;
+  };
+  record_and_drop();
+  const int64_t before = calls;
+  record_and_drop();
+  EXPECT_LT(calls - before, 5);
+  EXPECT_GT(memory_cached(), 40 << 20);
+  empty_cache();
+  EXPECT_EQ(memory_cached(), 0);
+}
+
 TEST(Memory, TensorsHandedBetweenThreadsAreRecycled) {
   const auto hand_over = [] {
     return std::async(std::launch::async,

@@ -148,6 +148,26 @@ TEST(Threads, NumberedStreamsDoNotDependOnWhoDrawsFirst) {
   EXPECT_TRUE(identical(draw(0), rand({3})));
 }
 
+TEST(Threads, ManyMayCallOneCompiledFunction) {
+  nn::Sequential model(nn::Linear(3, 40), nn::Tanh(), nn::Dropout(0.3));
+  const auto function = [](nn::Sequential& net, const Tensor& x) { return sum(square(net(x)) * sin(x[0][0])); };
+  const auto compiled = compile(function);
+  std::vector<std::future<void>> threads(4);
+  for (std::future<void>& thread : threads) {
+    thread = std::async(std::launch::async, [&] {
+      for (int round = 0; round < 120; ++round) {
+        // More shapes than the function keeps programs for.
+        const Tensor x = randn({1 + round / 3, 3}).requires_grad_();
+        const auto slope = [&](const auto& run) {
+          return manual_seed(round, 1), grad(run(model, x), x, {.create_graph = round % 2 == 0});
+        };
+        EXPECT_MATCH(slope(compiled), slope(function), 1e-4);
+      }
+    });
+  }
+  for (std::future<void>& thread : threads) thread.get();
+}
+
 TEST(Threads, GradModeIsPerThread) {
   const NoGradGuard guard;
   EXPECT_TRUE(std::async(std::launch::async, is_grad_enabled).get());

@@ -279,6 +279,27 @@ TEST(Compile, GradientsReachWhatTheyDoInEagerMode) {
   EXPECT_ERROR(sum(y).backward(), "changed in place");
 }
 
+TEST(Compile, TrainsAsEagerModeDoesWithTheSameMetrics) {
+  const auto step_of = [](nn::Sequential& model, const Tensor& x, const Tensor& y) {
+    const Tensor logits = model(x);
+    return std::pair(nn::cross_entropy(logits, y, {.ignore_index = 1}), logits);
+  };
+  const auto history_with = [](const auto& function) {
+    manual_seed(0);
+    const auto [points, labels] = data::spiral({.arms = 3, .classes = 3, .points = 30});
+    nn::Sequential model(nn::Linear(2, 16), nn::BatchNorm(16), nn::ReLU(), nn::Dropout(0.2), nn::Linear(16, 3));
+    nn::SGD optimizer(model.parameters(), {.lr = 0.1});
+    data::DataLoader loader(data::Dataset(points, labels), {.batch = 90});
+    const auto step = [&](const data::Batch& batch) {
+      return std::make_from_tuple<nn::StepResult>(function(model, batch.x, batch.y));
+    };
+    return nn::train(model, optimizer, loader, step, {.epochs = 5}).epochs.back().training;
+  };
+  const auto [found, expected] = std::pair(history_with(compile(step_of)), history_with(step_of));
+  EXPECT_NEAR(found.loss, expected.loss, 1e-5);
+  EXPECT_EQ(found.accuracy, expected.accuracy);
+}
+
 TEST(Compile, WorksInsideACheckpoint) {
   const auto block = compile([](const Tensor& x) { return dropout(tanh(x) * sum(x), 0.3); });
   const Tensor x = randn({200}).requires_grad_();
@@ -329,6 +350,53 @@ TEST(Compile, FusedPassesServeEveryLayoutAndAxisOnAnyThreads) {
     }
   }
   EXPECT_MATCH(compile([](const Tensor& x) { return mean(x * 3e38); })(ones({1000})) / 3e38, tensor(1));
+}
+
+TEST(Compile, ALargeOuterProductIsNeverHeldWhole) {
+  const auto function = [](const Tensor& a, const Tensor& b) {
+    const Tensor table = matmul(a.unsqueeze(1), b.unsqueeze(0));
+    return sum(table / sqrt(sum(table * table, 1, true)), 0);
+  };
+  const auto compiled = compile(function);
+  const Tensors inputs = {(rand({700}, kFloat64) + 1).requires_grad_(), randn({801}, kFloat64).requires_grad_()};
+  EXPECT_MATCH(cat(grad(sum(sin(compiled(inputs[0], inputs[1]))), inputs)),
+               cat(grad(sum(sin(function(inputs[0], inputs[1]))), inputs)), 1e-7);
+  const int64_t before = memory_allocated();
+  const Tensor result = compiled(inputs[0], inputs[1]);
+  EXPECT_LT(memory_allocated() - before, 100'000);
+  EXPECT_MATCH(result, function(inputs[0], inputs[1]), 1e-12);
+}
+
+TEST(Compile, SumsOverProductsOfSmallFactorsAreFactored) {
+  const auto function = [](const Tensor& a, const Tensor& b, const Tensor& weights) {
+    const Tensor table = a * b;
+    const Tensor rows = table.flatten(1);
+    return Tensors{sum(square(table), {1, 2}),
+                   mean(table * weights.reshape({-1, 1, 1}), 0),
+                   sum(rows * rows, 1, true),
+                   matmul(weights, rows),
+                   sum(table * a, 1),
+                   mean(table),
+                   sum(rows * weights.unsqueeze(1), 0),
+                   sum(table, {0, 2}),
+                   sum(table.flatten(0, 1), 0)};
+  };
+  const auto compiled = compile(function);
+  Tensors inputs = {randn({37, 19, 1}), randn({37, 1, 53}), randn({37})};
+  EXPECT_THAT(compiled.program(inputs[0], inputs[1], inputs[2]), Not(HasSubstr("[37, 19, 53]")));
+  // The squares of these factors would overflow and vanish.
+  for (const double scale : {1.0, 1e25}) {
+    const Tensor a = (inputs[0] * scale).requires_grad_();
+    const Tensor b = inputs[1] / scale;
+    const Tensors found = compiled(a, b, inputs[2]);
+    const Tensors expected = function(a.to(kFloat64), b.to(kFloat64), inputs[2].to(kFloat64));
+    for (size_t i = 0; i < found.size(); ++i) EXPECT_MATCH(found[i], expected[i], 1e-6) << i;
+    EXPECT_MATCH(grad(sum(found[0]) + sum(found[3]), a) * scale, grad(sum(expected[0]) + sum(expected[3]), a) * scale,
+                 1e-4);
+  }
+  // Axes that do not part the factors' own.
+  const auto across = [](const Tensor& a, const Tensor& b) { return sum((a * b).reshape({53, -1}), 1); };
+  EXPECT_MATCH(compile(across)(inputs[0], inputs[1]), across(inputs[0], inputs[1]), 1e-4);
 }
 
 TEST(Compile, TheRegisterMachineGivesEagerModesBits) {

@@ -2,26 +2,28 @@
 
 #include <backtape/autograd/cpu/simd/tile.h>
 
+#include <utility>
+
 namespace backtape::kernels::BACKTAPE_ISA {
 namespace {
 
-/// Takes kVectors vectors through the whole chain. A single one may be short.
-template <class T, int kVectors>
-HWY_INLINE void run_strip(const Link* link, const Link* end, const ChainOperand* operands, int64_t start,
-                          int64_t lanes = Pack<T>::kLanes) {
+/// Takes some vectors through the whole chain. A single one may be short. They are no array, which would stay in
+/// memory.
+template <class T, class... Vectors>
+HWY_INLINE void run_strip(const Link* link, const Link* end, const ChainOperand* operands, int64_t start, int64_t lanes,
+                          Vectors... values) {
   using P = Pack<T>;
-  P values[kVectors];
   const auto for_each = [&](const auto& body) {
-#pragma GCC unroll 16
-    for (int i = 0; i < kVectors; ++i) body(values[i], start + i * P::kLanes);
+    int64_t at = 0;
+    ((values = body(values, at), at += P::kLanes), ...);
   };
-  for_each([](P& value, int64_t) { value = 0; });
   for (; link != end; ++link) {
-    T* const data = static_cast<T*>(operands[link->operand].data);
+    const ChainOperand operand = operands[link->operand];
+    T* const data = static_cast<T*>(operand.data) + (operand.is_single ? 0 : start);
     const auto combine = [&](const auto& formula) {
-      if (operands[link->operand].is_single)
-        return for_each([&, other = P::splat(*data)](P& value, int64_t) { value = formula(value, other); });
-      for_each([&](P& value, int64_t at) { value = formula(value, P::load(data + at, lanes)); });
+      if (operand.is_single)
+        return for_each([&, other = P::splat(*data)](P value, int64_t) { return formula(value, other); });
+      for_each([&](P value, int64_t at) { return formula(value, P::load(data + at, lanes)); });
     };
     switch (link->op) {
       case Link::Load: combine([](P, P other) { return other; }); break;
@@ -31,9 +33,9 @@ HWY_INLINE void run_strip(const Link* link, const Link* end, const ChainOperand*
       case Link::Mul: combine([](P value, P other) { return value * other; }); break;
       case Link::Div: combine([](P value, P other) { return value / other; }); break;
       case Link::DivInto: combine([](P value, P other) { return other / value; }); break;
-      case Link::Neg: for_each([](P& value, int64_t) { value = -value; }); break;
-      case Link::Square: for_each([](P& value, int64_t) { value = value * value; }); break;
-      case Link::Store: for_each([&](P& value, int64_t at) { value.store(data + at, lanes); }); break;
+      case Link::Neg: for_each([](P value, int64_t) { return -value; }); break;
+      case Link::Square: for_each([](P value, int64_t) { return value * value; }); break;
+      case Link::Store: for_each([&](P value, int64_t at) { return value.store(data + at, lanes), value; }); break;
     }
   }
 }
@@ -41,12 +43,16 @@ HWY_INLINE void run_strip(const Link* link, const Link* end, const ChainOperand*
 template <class T>
 [[gnu::flatten]] void run_chain(const Link* first, const Link* end, const ChainOperand* operands, int64_t count) {
   constexpr int64_t kLanes = Pack<T>::kLanes;
-  constexpr int kLong = kRegisters / 2;
-  constexpr int kShort = 4;
   int64_t start = 0;
-  for (; start + kLong * kLanes <= count; start += kLong * kLanes) run_strip<T, kLong>(first, end, operands, start);
-  for (; start + kShort * kLanes <= count; start += kShort * kLanes) run_strip<T, kShort>(first, end, operands, start);
-  for (; start < count; start += kLanes) run_strip<T, 1>(first, end, operands, start, smaller(kLanes, count - start));
+  const auto run_strips = [&]<size_t... kVector>(std::index_sequence<kVector...>) {
+    for (constexpr int64_t kSize = sizeof...(kVector) * kLanes; start + kSize <= count; start += kSize) {
+      run_strip<T>(first, end, operands, start, kLanes, Pack<T>(0.0 * kVector)...);
+    }
+  };
+  run_strips(std::make_index_sequence<kRegisters == 32 ? 16 : 12>());
+  run_strips(std::make_index_sequence<4>());
+  for (; start < count; start += kLanes)
+    run_strip<T>(first, end, operands, start, smaller(kLanes, count - start), Pack<T>(0));
 }
 
 }  // namespace
