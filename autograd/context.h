@@ -17,7 +17,8 @@ std::string to_string(const Location& where);
 /// Whether ops on this thread are recorded.
 inline bool is_grad_enabled() { return detail::context.grad_enabled; }
 
-/// Whether this thread is inside a transform such as `jvp`. A shortcut that depends on values should then be left out.
+/// Whether this thread is inside a transform: `jvp`, `vmap` or `compile`. A shortcut that depends on values should then
+/// be left out.
 inline bool is_transforming() { return detail::context.transform != nullptr; }
 
 /// Whether a `checkpoint` is running its function for the second time, which should then change no state.

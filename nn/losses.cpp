@@ -72,8 +72,8 @@ Tensor with_labels(const Tensor& scores, const Tensor& labels, bool are_logits, 
   // A gradient of 0 does not cancel NaN, so an ignored row must not hold any.
   const Tensor rows = !counted.defined() || is_known_finite(scores) ? scores : where(counted.unsqueeze(1), scores, 0);
   const Tensor weight = class_weights(rows, options);
-  const Tensor safe = checked_indices(if_counted(labels), rows.size(1), "label");
-  const Tensor shares = if_counted(index_select(weight, 0, safe));
+  const Tensor safe = is_plain ? if_counted(labels) : checked_indices(if_counted(labels), rows.size(1), "label");
+  const Tensor shares = is_plain ? counted.to(rows.dtype()) : if_counted(index_select(weight, 0, safe));
   if (shares.numel() > 0 && !is_transforming()) last_label_count().weights = shares.detach();
   if (is_plain) return reduced(if_counted(softmax_cross_entropy(rows, safe)), options.reduction, shares);
 

@@ -27,7 +27,8 @@ bt::Tensors private_gradients(bt::nn::Sequential& model, const bt::Tensor& x, co
 
 int main() {
   bt::manual_seed(0);
-  const auto [points, labels] = bt::data::spiral({.arms = 3, .classes = 3, .points = 2000});
+  const bt::Tensor points = bt::randn({6000, 2});
+  const bt::Tensor labels = bt::clamp(1.2 * bt::norm(points, 2, 1), 0, 2).to(bt::kInt64);  // three rings
   bt::data::DataLoader loader(bt::data::Dataset(points, labels), {.batch = 250, .shuffle = true});
   bt::nn::Sequential model{bt::nn::Linear(2, 32), bt::nn::ReLU(), bt::nn::Linear(32, 32), bt::nn::ReLU(),
                            bt::nn::Linear(32, 3)};

@@ -253,7 +253,7 @@ std::string Executable::describe(Inputs inputs) const {
   const Program own = program_for(*variant, inputs);
   std::vector<std::string> notes;
   const Plan plan(own, &notes);
-  return to_string(own, notes);
+  return listing_of(own, notes);
 }
 
 }  // namespace backtape::detail

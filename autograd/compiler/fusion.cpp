@@ -22,7 +22,7 @@ Shape order_for(const Shape& shape, std::span<const Tensor> inputs) {
   const auto is_partly_repeated = [](const Tensor& x) { return x.numel() > 1 && extent(x.shape(), x.strides()) > 1; };
   if (model == inputs.end() && std::ranges::any_of(inputs, is_partly_repeated)) {
     for (int64_t turns = 1; turns < shape.size() && shape[order.back()] < kShort; ++turns)
-      std::rotate(order.begin(), order.end() - 1, order.end());
+      std::ranges::rotate(order, order.end() - 1);
   }
   return order;
 }

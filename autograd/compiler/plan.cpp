@@ -110,8 +110,9 @@ class Planner {
   }
 
   void close(FusionGroup& open) {
-    const FusionGroup group = std::move(open);
-    groups_.remove_if([&](const FusionGroup& one) { return &one == &open; });
+    const auto place = std::ranges::find_if(groups_, [&](const FusionGroup& one) { return &one == &open; });
+    const FusionGroup group = std::move(*place);
+    groups_.erase(place);
     for (const Step* step : group.steps) group_of_[step->first_value] = nullptr;
     const auto is_whole = [&](ValueId input) { return program_.type_of(input).shape == group.shape; };
     if (group.steps.size() == 1 && std::ranges::any_of(group.inputs, is_whole)) return apply(*group.steps[0]);
@@ -174,8 +175,8 @@ class Planner {
     };
     for (size_t i = plan_.passes_.size(); i-- > 0;) {
       Plan::Pass& one = plan_.passes_[i];
-      std::for_each(one.outputs.rbegin(), one.outputs.rend(), [&](auto& output) { visit(output.first); });
-      std::for_each(one.reads.rbegin(), one.reads.rend(), visit);
+      for (size_t at = one.outputs.size(); at-- > 0;) visit(one.outputs[at].first);
+      for (size_t at = one.reads.size(); at-- > 0;) visit(one.reads[at]);
       // A slot is written once, and not at all if nothing reads it.
       for (std::vector<Slot>* const written : {&one.writes, &one.inputs}) {
         for (Slot& slot : *written) {

@@ -142,7 +142,7 @@ std::optional<std::string> first_difference(const Program& a, const Program& b) 
   return std::nullopt;
 }
 
-std::string to_string(const Program& program, std::span<const std::string> notes) {
+std::string listing_of(const Program& program, std::span<const std::string> notes) {
   std::string text;
   const auto add_pass = [&](const char* name, Program::Backward begin, Program::Backward end) {
     std::vector<std::string> words;

@@ -99,7 +99,7 @@ Tensors interpret(const Program& program, const Tensors& inputs);
 std::optional<std::string> first_difference(const Program& a, const Program& b);
 
 /// A line for each step, with its note if there are any.
-std::string to_string(const Program& program, std::span<const std::string> notes);
+std::string listing_of(const Program& program, std::span<const std::string> notes);
 
 /// Without common, dead and idle steps, and with cheap values computed again for backward. It is only fit to be run.
 /// Backward will not read the inputs that are `changed` after the call.

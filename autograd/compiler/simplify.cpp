@@ -96,7 +96,7 @@ ValueId append_copy(Program& program, Step step, const auto& operand_for) {
   const std::uint32_t first = std::exchange(step.first_operand, program.operands.size());
   for (std::uint32_t i = 0; i < step.operand_count; ++i)
     program.operands.push_back(operand_for(program.operands[first + i]));
-  program.values.push_back(Program::Value(program.values[step.first_value]));
+  program.values.push_back(program.values[step.first_value]);
   step.first_value = static_cast<ValueId>(program.values.size() - 1);
   program.steps.push_back(step);
   return step.first_value;

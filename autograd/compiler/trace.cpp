@@ -113,7 +113,11 @@ class Trace final : public Transform {
         writer_(program_),
         generators_(generators) {}
 
-  bool follows(const Tensor& x) override { return unwrap(x) != nullptr || !made(x); }
+  bool follows(const Tensor& x) override {
+    if (unwrap(x) != nullptr || !made(x)) return true;
+    result_.borrows_memory |= x.impl().storage->borrowed;
+    return false;
+  }
 
   Values apply(const Primitive& op, Inputs wrapped) override {
     if (Generator* const generator = op.generator()) return draw(op, *generator);

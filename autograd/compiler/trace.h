@@ -22,6 +22,7 @@ struct Traced {
   std::vector<std::size_t> differentiated;              // inputs that it takes a gradient by
   std::vector<std::pair<WatchedCell, double>> watched;  // as it found them
   std::vector<std::function<void()>> effects;
+  bool borrows_memory = false;      // by `from_blob`, which no program could follow
   std::uint64_t first_storage = 0;  // the ids of what it made
   std::uint64_t last_storage = 0;
 };

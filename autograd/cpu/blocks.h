@@ -79,7 +79,8 @@ class Blocks {
   }
   /// The next block, without a division.
   Place after(Place place) const {
-    if ((place.column += block_columns_) >= columns_) place.column = 0, place.row += block_rows_;
+    place.column += block_columns_;
+    if (place.column >= columns_) place.column = 0, place.row += block_rows_;
     if (place.row >= rows_) place.row = 0, ++place.plane;
     place.rows = std::min(block_rows_, rows_ - place.row);
     place.columns = std::min(block_columns_, columns_ - place.column);

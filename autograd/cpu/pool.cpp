@@ -73,11 +73,13 @@ struct Slab {
     ++returned, --in_use;
   }
   void join(Slab*& list) {
-    if ((next = list) != nullptr) next->link = &next;
+    next = list;
+    if (next != nullptr) next->link = &next;
     *(link = &list) = this;
   }
   void leave() const {
-    if ((*link = next) != nullptr) next->link = link;
+    *link = next;
+    if (next != nullptr) next->link = link;
   }
 
   size_t untouched = sizeof(Slab);

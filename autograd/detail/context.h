@@ -64,8 +64,8 @@ extern constinit thread_local Context context;
 template <class T>
 class [[nodiscard]] Override {
  public:
-  Override(T& variable, std::type_identity_t<T> value)
-      : variable_(variable), old_(std::exchange(variable, std::move(value))) {}
+  Override(T& variable, const std::type_identity_t<T>& value)
+      : variable_(variable), old_(std::exchange(variable, value)) {}
   Override(const Override&) = delete;
   Override& operator=(const Override&) = delete;
   ~Override() { variable_ = std::move(old_); }

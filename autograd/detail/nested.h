@@ -81,7 +81,7 @@ auto call_with(F& function, std::span<const Tensor> tensors, Args&... arguments)
     } else if constexpr (TensorArgument<T>) {
       return Tensors(first, next);
     } else {
-      return argument;
+      return argument;  // NOLINT(bugprone-return-const-ref-from-parameter): it outlives the call
     }
   };
   std::tuple<Passed<Args>...> own{passed(arguments)...};

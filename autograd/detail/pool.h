@@ -73,9 +73,10 @@ inline void release(void* block, std::size_t bytes) noexcept {
 inline void prefetch_before(const void* block, std::size_t bytes) {
   constexpr std::uintptr_t kBlocksAhead = 12;
   const std::uintptr_t first = reinterpret_cast<std::uintptr_t>(block) - kBlocksAhead * bytes;
-  // NOLINTNEXTLINE(performance-no-int-to-ptr): it may lie outside the slab
-  for (std::size_t at = 0; at < bytes; at += kAlignment)
+  for (std::size_t at = 0; at < bytes; at += kAlignment) {
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): it may lie outside the slab
     __builtin_prefetch(reinterpret_cast<const void*>(first + at), 1);
+  }
 }
 
 template <class T>

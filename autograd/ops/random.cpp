@@ -50,7 +50,7 @@ struct Check {
 };
 
 /// For each number u in [0, 1), the first place in its row of running totals that is above u times the last.
-struct Pick {
+struct PickByTotals {
   static constexpr kinds::Constant kind{"multinomial"};
 
   static Tensor run(const Tensor& running_totals, const Tensor& draws) {
@@ -251,7 +251,7 @@ Tensor multinomial(const Input& weights, int64_t count, bool replacement, Genera
     // The Gumbel top-k trick: the largest log-weights plus Gumbel noise are a sample without replacement.
     return topk(log(exact) - log(-log(rand_like(exact, generator) + 0x1p-55)), count).indices;
   }
-  return dispatch(Pick{}, cumsum(exact, -1), rand(exact.shape().with(-1, count), kFloat64, generator));
+  return dispatch(PickByTotals{}, cumsum(exact, -1), rand(exact.shape().with(-1, count), kFloat64, generator));
 }
 
 }  // namespace backtape

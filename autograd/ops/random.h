@@ -13,7 +13,10 @@ class Generator {
   Generator(std::uint64_t seed, int64_t stream) : Generator(stream == 0 ? seed : ~Generator(seed).peek(stream)) {}
 
   Generator(const Generator& other) : state_(other.state_) {}
-  Generator& operator=(const Generator& other) { return state_ = other.state_, *this; }
+  Generator& operator=(const Generator& other) {  // NOLINT(bugprone-unhandled-self-assignment)
+    state_ = other.state_;
+    return *this;
+  }
   ~Generator() = default;
 
   /// The place in the stream.

@@ -24,7 +24,7 @@ std::string escaped_for_dot(std::string_view text) {
 }
 
 /// Calls `visit(entry, its number, its inputs' numbers)`; an input that needs no gradient has none.
-void for_each_entry(const Tensor& value, const auto& visit) {
+void for_each_numbered_entry(const Tensor& value, const auto& visit) {
   std::unordered_map<const Entry*, size_t> numbers;
   for (Entry* entry : detail::entries_of(value)) {
     std::vector<std::string> inputs;
@@ -53,7 +53,7 @@ std::string format_table(const std::vector<std::vector<std::string>>& rows, size
 
 std::string tape_table(const Tensor& value) {
   std::vector<std::vector<std::string>> rows = {{"#", "Op", "Inputs", "Result", "Called at"}};
-  for_each_entry(value, [&](Entry& entry, size_t number, const auto& inputs) {
+  for_each_numbered_entry(value, [&](Entry& entry, size_t number, const auto& inputs) {
     rows.push_back({std::to_string(number), entry.name, fmt::format("{}", fmt::join(inputs, " ")), results_of(entry),
                     to_string(entry.where)});
   });
@@ -62,7 +62,7 @@ std::string tape_table(const Tensor& value) {
 
 std::string tape_graphviz(const Tensor& value) {
   std::string text = "digraph tape {\n  node [shape=box, fontname=\"sans-serif\"];\n";
-  for_each_entry(value, [&](Entry& entry, size_t number, const auto& inputs) {
+  for_each_numbered_entry(value, [&](Entry& entry, size_t number, const auto& inputs) {
     text += fmt::format("  {} [label=\"{}\\n{}\", tooltip=\"{}\"{}];\n", number, escaped_for_dot(entry.name),
                         results_of(entry), escaped_for_dot(to_string(entry.where)),
                         entry.is_leaf() ? ", style=filled" : "");

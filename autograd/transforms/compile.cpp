@@ -76,7 +76,7 @@ bool suits(const Traced& traced, Inputs inputs) {
     return is_transforming() || relates_to_another(changed, share_storage);
   };
   const auto reaches_another = [&](size_t by) { return relates_to_another(by, depends_on); };
-  return std::ranges::none_of(traced.changed, is_shared) &&
+  return !traced.borrows_memory && std::ranges::none_of(traced.changed, is_shared) &&
          std::ranges::none_of(traced.differentiated, reaches_another) &&
          std::ranges::none_of(inputs, [](const Tensor* x) { return is_sharded(*x); });
 }
@@ -98,7 +98,7 @@ class ProgramCache {
     }
     std::shared_ptr<Specialization> found =
         known_.find(key, [](const Specialization& one) { return one.is_current(); });
-    if (found && found->is_checked && !is_debugging()) return found;
+    if (found && (found->traced.borrows_memory || (found->is_checked && !is_debugging()))) return found;
 
     const std::shared_ptr<Specialization> fresh = specialize(call);
     if (found && !reads_what_was_made_by(*fresh, *found)) {

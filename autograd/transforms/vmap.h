@@ -44,14 +44,15 @@ class Vmapped {
   template <class... Args>
     requires std::invocable<F&, detail::Passed<Args>&...>
   auto operator()(Args&&... arguments) const {
-    std::optional<detail::ResultOf<F, Args...>> result;
+    detail::ResultOf<F, Args...> result{};
     const auto on_list = [&](const Tensors& tensors) {
-      return detail::take_tensors(result.emplace(detail::call_with(function_, tensors, arguments...)));
+      result = detail::call_with(function_, tensors, arguments...);
+      return detail::take_tensors(result);
     };
     const std::array<std::span<const Tensor>, sizeof...(Args)> lists = {detail::tensors_in(arguments)...};
     Tensors outputs = detail::map_examples(std::cref(on_list), lists, options_, where_);
-    detail::put_tensors(*result, outputs.data());
-    return *std::move(result);
+    detail::put_tensors(result, outputs.data());
+    return result;
   }
 
  private:

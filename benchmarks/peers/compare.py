@@ -1,4 +1,4 @@
-"""Times backtape beside PyTorch, LibTorch and JAX, in one run: compare.py [workloads | models | NAME...]"""
+"""Times backtape beside PyTorch, LibTorch and JAX, in one run: compare.py [GROUP | NAME]..."""
 
 import os
 import statistics
@@ -8,6 +8,7 @@ from peers import CORES, HERE, Word, backtape_times, json_lines, libtorch_progra
 
 GROUPS = {
     "workloads": "classic_mlp wide_mlp spiral cnn transformer predict_one scalar_chain",
+    "transforms": "ode_gradient ode_jacobian per_sample",
     "models": "odd_widths batch_1 batch_7 batch_2048 float64 residual_cnn depthwise lstm hand_loss physics embedding",
 }
 
@@ -16,6 +17,12 @@ def peer_commands(name: str) -> list[list[Word]]:
     threads = sorted({"1", CORES})
     if name in GROUPS["models"].split():
         return [[python("torch"), HERE / "models.py", count] for count in threads]
+    if name in GROUPS["transforms"].split():  # PyTorch takes several times as long
+        return (
+            [[python("jax"), HERE / "with_jax.py", "jit"]]
+            if name == "per_sample"
+            else [[python("jax"), HERE / "programs_in_jax.py"]]
+        )
     data = os.environ.get("MNIST_DIR", "/usr/share/datasets/fashion-mnist")
     commands: list[list[Word]] = [[libtorch_program(HERE / "with_libtorch.cpp"), count, data] for count in threads]
     commands.append([python("torch"), HERE / "with_torch.py", "eager", CORES])

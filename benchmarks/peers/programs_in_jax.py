@@ -63,7 +63,9 @@ def kalman(transition: Array) -> Array:
         mean, covariance = transition @ state[0], transition @ state[1] @ transition.T + 0.01 * identity
         error, variance = measured - mean[0], covariance[0, 0] + 0.1
         gain = covariance[0] / variance
-        return (mean + gain * error, covariance - gain[:, None] * covariance[0]), jnp.log(variance) + error**2 / variance
+        return (mean + gain * error, covariance - gain[:, None] * covariance[0]), jnp.log(
+            variance
+        ) + error**2 / variance
 
     return jax.lax.scan(step, (jnp.zeros(len(transition)), identity), jnp.sin(0.1 * jnp.arange(100)))[1].sum()
 

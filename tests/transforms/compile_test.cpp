@@ -25,7 +25,7 @@ TEST(Compile, TracesTwiceForEachSignatureAndKeepsABoundedNumber) {
     EXPECT_MATCH(scaled(ones({3}), 2.0), full({3}, 2));
     EXPECT_EQ(scaled(ones({3}, kFloat64), 2.0).dtype(), kFloat64);
     EXPECT_TRUE(scaled(ones({3}).requires_grad_(), 2.0).requires_grad());
-    EXPECT_FALSE((NoGradGuard(), scaled(ones({3}).requires_grad_(), 2.0).requires_grad()));
+    EXPECT_FALSE(unrecorded([&] { return scaled(ones({3}).requires_grad_(), 2.0); }).requires_grad());
   }
   EXPECT_EQ(calls, 12);
   const auto held_after = [&](int count) {
@@ -112,6 +112,11 @@ TEST(Compile, ANumberThatChangesUnseenIsFound) {
   global_number = 3;
   const AnomalyGuard guard;
   EXPECT_ERROR(shifted(tensor(0.0)), "something else");
+}
+
+TEST(Compile, BorrowedMemoryIsReadInEachCall) {
+  const auto shifted = compile([](const Tensor& x) { return x + from_blob(std::span(&global_number, 1), {1}); });
+  for (const double number : {1, 1, 1, 2}) EXPECT_EQ((global_number = number, shifted(tensor(0.0)).item()), number);
 }
 
 TEST(Compile, AWatchedNumberAndATableThatIsFilledOnceAreFollowed) {

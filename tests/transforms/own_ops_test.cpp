@@ -12,7 +12,7 @@ Tensor raw_map(const Tensor& x, double (*function)(double)) {
 }
 
 Tensor recorded_exp(const Tensor& x) {
-  const Tensor y = (NoGradGuard(), exp(x));
+  const Tensor y = unrecorded([&] { return exp(x); });
   return record("own_exp", y, wrt(x, [y = save(y)](const Tensor& g) { return g * *y; }));
 }
 
