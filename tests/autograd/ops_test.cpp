@@ -3,6 +3,7 @@
 #include <fstream>
 #include <set>
 
+#include "tests/support/steps.h"
 #include "tests/support/support.h"
 #include "tests/table/table.h"
 
@@ -390,29 +391,14 @@ INSTANTIATE_TEST_SUITE_P(, Op, testing::Range(size_t{0}, rows().size()),
                          [](const auto& index) { return rows()[index.param].name; });
 
 TEST(Ops, RandomExpressionsMatchFiniteDifferences) {
-  using Binary = Tensor (*)(const Tensor&, const Tensor&);
-  static constexpr Binary kSteps[] = {
-      [](const Tensor& a, const Tensor& b) { return a + b; },
-      [](const Tensor& a, const Tensor& b) { return a * tanh(b); },
-      [](const Tensor& a, const Tensor& b) { return a / (1 + b * b); },
-      [](const Tensor& a, const Tensor& b) { return sin(a) - mean(b, 0); },
-      [](const Tensor& a, const Tensor& b) { return matmul(softmax(matmul(a, b.mT()), 0), b); },
-      [](const Tensor& a, const Tensor& b) { return cat({a[Slice(1)], silu(b[Slice(0, 1)])}); },
-      [](const Tensor& a, const Tensor& b) { return a.mT().reshape(a.shape()) * sigmoid(logsumexp(b, 1, true)); },
-      [](const Tensor& a, const Tensor& b) { return where(arange(3) == 1, flip(a, {0}), cumsum(b, 1) / 2); },
-      [](const Tensor& a, const Tensor& b) {
-        Tensor copy = a.clone();
-        copy[{Slice(), 0}] *= cos(b[{Slice(), 2}]);
-        return copy += copy[0];
-      }};
   for (std::uint64_t seed = 0; seed < 60; ++seed) {
     const auto expression = [seed](const Tensor& x, const Tensor& y) {
       Generator generator(seed);
       Tensors values = {x, y.expand(x.shape())};
       for (int step = 0; step < 8; ++step) {
         const Tensor& other = values[generator.below(std::ssize(values))];
-        values.push_back(
-            kSteps[generator.below(std::size(kSteps))](values[values.size() - 1 - generator.below(2)], other));
+        values.push_back(kSmoothSteps[generator.below(std::size(kSmoothSteps))](
+            values[values.size() - 1 - generator.below(2)], other));
       }
       return values.back();
     };

@@ -1,21 +1,13 @@
 // Seeded random programs under random nestings of the transforms, against loops and plain reverse mode.
 
+#include "tests/support/steps.h"
 #include "tests/support/support.h"
 
 namespace backtape {
 namespace {
 
-using Binary = Tensor (*)(const Tensor&, const Tensor&);
-
-/// Each takes and gives matrices of one shape.
-constexpr Binary kSteps[] = {
-    [](const Tensor& a, const Tensor& b) { return a - 0.5 * b; },
-    [](const Tensor& a, const Tensor& b) { return a * tanh(b); },
-    [](const Tensor& a, const Tensor& b) { return a / (1 + b * b); },
-    [](const Tensor& a, const Tensor& b) { return sin(a) - mean(b, 0); },
-    [](const Tensor& a, const Tensor& b) { return matmul(softmax(matmul(a, b.mT()), 0), b); },
-    [](const Tensor& a, const Tensor& b) { return cat({a[Slice(1)], silu(b[Slice(0, 1)])}); },
-    [](const Tensor& a, const Tensor& b) { return a.mT().reshape(a.shape()) * sigmoid(logsumexp(b, 1, true)); },
+/// Finite differences would not suit these.
+constexpr RandomStep kOtherSteps[] = {
     [](const Tensor& a, const Tensor& b) { return where(a > b, flip(a, {0}), cumsum(b, 1) / 4); },
     [](const Tensor& a, const Tensor& b) { return layer_norm(a, {a.size(1)}, b[0], b[1], 0.1); },
     [](const Tensor& a, const Tensor& b) {
@@ -36,7 +28,8 @@ Tensor program(const Tensor& x, std::uint64_t seed) {
   Tensors values = {x, rand(x.shape(), kFloat64, generator)};
   for (int step = 0; step < 4; ++step) {
     const Tensor other = values[generator.below(std::ssize(values))];
-    values.push_back(kSteps[generator.below(std::size(kSteps))](values[values.size() - 1 - generator.below(2)], other));
+    const auto steps = step % 2 == 0 ? std::span<const RandomStep>(kSmoothSteps) : kOtherSteps;
+    values.push_back(steps[generator.below(std::ssize(steps))](values[values.size() - 1 - generator.below(2)], other));
   }
   return values.back() + sin(x);
 }
