@@ -12,12 +12,12 @@
 #include <backtape/autograd/ops/inplace.h>
 #include <backtape/autograd/ops/joining.h>
 #include <backtape/autograd/ops/logic.h>
-#include <backtape/autograd/ops/lstm.h>
 #include <backtape/autograd/ops/matmul.h>
 #include <backtape/autograd/ops/normalization.h>
 #include <backtape/autograd/ops/pooling.h>
 #include <backtape/autograd/ops/random.h>
 #include <backtape/autograd/ops/ranking.h>
+#include <backtape/autograd/ops/recurrence.h>
 #include <backtape/autograd/ops/reductions.h>
 #include <backtape/autograd/ops/softmax.h>
 #include <backtape/autograd/ops/unary.h>

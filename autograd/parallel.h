@@ -23,6 +23,22 @@ namespace detail {
 /// Work, in rough processor cycles, below which a share is not worth handing to another core.
 inline constexpr std::int64_t kCyclesPerShare = 6000;
 
+/// While it lives, this thread's ops are cut into shares for so many threads, and it runs those one after another.
+class SimulatedThreads {
+ public:
+  explicit SimulatedThreads(int threads);
+  SimulatedThreads(const SimulatedThreads&) = delete;
+  SimulatedThreads& operator=(const SimulatedThreads&) = delete;
+  ~SimulatedThreads();
+
+  const int count;
+  double seconds_overlapped = 0;  // of all shares but each op's longest
+  bool is_in_a_share = false;
+
+ private:
+  SimulatedThreads* outer_;
+};
+
 using RangeFunction = void (*)(const void* closure, std::int64_t begin, std::int64_t end);
 void run_in_shares(std::int64_t count, std::int64_t most_shares, RangeFunction function, const void* closure);
 

@@ -4,10 +4,9 @@
 
 #include "benchmarks/ops/op_benchmarks.h"
 #include "benchmarks/report.h"
+#include "benchmarks/workloads/training.h"
 
 namespace {
-
-namespace bt = backtape;
 
 /// Once, in a process of its own, since memory that is fresh from the system is part of a reader's cost.
 void time_reading(const std::string& path, bool is_plain) {
@@ -59,6 +58,9 @@ int run(int argc, char** argv) {
   program.add_option_function<int>("--threads", bt::set_num_threads);
   program.add_option("--group", group, "Time layers, workloads, models or compiled programs instead")
       ->check(CLI::IsMember({"op", "layer", "workload", "model", "program"}));
+  program
+      .add_option("--simulate", workloads::simulated_threads(), "Show what limits a training step on so many threads")
+      ->delimiter(',');
   program.add_option("--save", save, "Keep the times in a file");
   program.add_option("--compare", runs, "Compare two such files")->expected(2);
   program.add_option("--read", file, "Time the reading of a data file");

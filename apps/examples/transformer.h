@@ -7,8 +7,9 @@
 namespace bt = backtape;
 
 struct Block : bt::nn::Layer<Block> {
-  Block(int64_t width, int64_t heads)
-      : Layer(width, heads),
+  Block(int64_t width, int64_t heads, bool causal = true)
+      : Layer(width, heads, causal),
+        is_causal(causal),
         norm1(add("norm1", bt::nn::LayerNorm(width))),
         attention(add("attention", bt::nn::MultiheadAttention(width, heads, {.batch_first = true}))),
         norm2(add("norm2", bt::nn::LayerNorm(width))),
@@ -16,10 +17,11 @@ struct Block : bt::nn::Layer<Block> {
                                           bt::nn::Linear(4 * width, width)})) {}
 
   bt::Tensor forward(const bt::Tensor& x) {
-    const bt::Tensor mixed = x + attention(norm1(x), {.is_causal = true});
+    const bt::Tensor mixed = x + attention(norm1(x), {.is_causal = is_causal});
     return mixed + mlp(norm2(mixed));
   }
 
+  bool is_causal;
   bt::nn::LayerNorm& norm1;
   bt::nn::MultiheadAttention& attention;
   bt::nn::LayerNorm& norm2;

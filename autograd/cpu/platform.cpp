@@ -21,37 +21,38 @@
 
 namespace backtape::platform {
 
-#ifdef __linux__
-
-namespace {
-
-/// Cores allowed by one control group's quota (version 2, then version 1), or infinity.
-double quota_of(const std::filesystem::path& group) {
-  double quota = 0;
-  double period = 0;
-  if (!(std::ifstream(group / "cpu.max") >> quota >> period)) {
-    std::ifstream(group / "cpu/cpu.cfs_quota_us") >> quota;
-    std::ifstream(group / "cpu/cpu.cfs_period_us") >> period;
-  }
-  return quota > 0 && period > 0 ? std::ceil(quota / period) : HUGE_VAL;
-}
-
-double smallest_quota() {
-  std::filesystem::path group = "/sys/fs/cgroup";
-  double cores = quota_of(group);
-  std::ifstream memberships("/proc/self/cgroup");
-  for (std::string line; std::getline(memberships, line);) {
-    if (!line.starts_with("0::/")) continue;
-    for (const auto& part : std::filesystem::path(line.substr(4))) cores = std::min(cores, quota_of(group /= part));
+double cores_by_quota(const std::string& groups, const std::string& memberships) {
+  double cores = HUGE_VAL;
+  const auto limit_by = [&](const std::filesystem::path& group) {
+    double quota = 0;
+    double period = 0;
+    if (!(std::ifstream(group / "cpu.max") >> quota >> period)) {
+      std::ifstream(group / "cpu.cfs_quota_us") >> quota;
+      std::ifstream(group / "cpu.cfs_period_us") >> period;
+    }
+    if (quota > 0 && period > 0) cores = std::min(cores, std::ceil(quota / period));
+  };
+  // A line is "id:controllers:path", with no controllers in version 2. Every group above a process limits it too.
+  std::ifstream file(memberships);
+  for (std::string id, controllers, path;
+       std::getline(std::getline(std::getline(file, id, ':'), controllers, ':'), path);) {
+    if (!controllers.empty() && ("," + controllers + ",").find(",cpu,") == std::string::npos) continue;
+    std::filesystem::path group = std::filesystem::path(groups) / (controllers.empty() ? "" : "cpu");
+    limit_by(group);
+    for (const auto& part : std::filesystem::path(path).relative_path()) limit_by(group /= part);
   }
   return cores;
 }
+
+#ifdef __linux__
+
+namespace {
 
 int cores_of(pid_t process) {
   cpu_set_t allowed;
   const bool known = sched_getaffinity(process, sizeof allowed, &allowed) == 0;
   const double cores = known ? CPU_COUNT(&allowed) : static_cast<int>(std::thread::hardware_concurrency());
-  return std::max(1, static_cast<int>(std::min(cores, smallest_quota())));
+  return std::max(1, static_cast<int>(std::min(cores, cores_by_quota("/sys/fs/cgroup", "/proc/self/cgroup"))));
 }
 
 }  // namespace

@@ -4,8 +4,13 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <string>
 
 namespace backtape::platform {
+
+/// The cores that control groups of either version allow, or infinity, from their folder and the process's list of
+/// them.
+double cores_by_quota(const std::string& groups, const std::string& memberships);
 
 /// Cores that this process may use, by its affinity and its container's quota.
 int usable_cores();

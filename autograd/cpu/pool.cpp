@@ -229,7 +229,9 @@ void open_thread_cache() noexcept {
   if (cache.limits[0] != 0) return;
   platform::at_thread_exit(close_thread_cache);
   for (size_t c = 0; kRecycle && c < ThreadCache::kClasses; ++c) {
-    cache.limits[c] = (c < kSlabClasses ? kThreadBytesPerSlabClass : kThreadBytesPerClass) / size_of(c);
+    // Of the larger classes a kernel's share takes a block or two.
+    const size_t bytes = c < kSlabClasses ? kThreadBytesPerSlabClass : kThreadBytesPerClass;
+    cache.limits[c] = size_of(c) <= kMiB / 32 ? bytes / size_of(c) : size_of(c) <= kMiB / 4 ? 2 : 1;
   }
 }
 

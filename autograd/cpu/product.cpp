@@ -77,6 +77,23 @@ bool multiply_by_column(DType type, const Product& p) {
   return true;
 }
 
+constexpr int64_t kColumnStep = 32;
+constexpr int64_t kRowStep = 2;
+
+/// How many parts down and across take least time. Each share reads its rows of a, and packs its columns of b.
+std::pair<int64_t, int64_t> grid_for(int64_t m, int64_t n, int64_t shares) {
+  constexpr int64_t kRowsWorthOfPacking = 20;
+  std::pair<int64_t, int64_t> best;
+  int64_t least = INT64_MAX;
+  for (int64_t across = 1; across <= std::min(shares, ceil_div(n, kColumnStep)); ++across) {
+    const int64_t rows = ceil_div(m, shares / across);
+    const int64_t columns = ceil_div(ceil_div(n, kColumnStep), across) * kColumnStep;
+    const int64_t cost = (rows + kRowsWorthOfPacking) * (columns + kRowsWorthOfPacking);
+    if (cost < least) least = cost, best = {shares / across, across};
+  }
+  return best;
+}
+
 }  // namespace
 
 void multiply(DType type, const Product& product) {
@@ -92,12 +109,24 @@ void multiply(DType type, const Product& product) {
     return multiply_in_stretches(type, product, std::min<int64_t>(stretches, m * n <= 1024 ? 64 : 16), cycles);
   }
 
-  // Each thread packs the part of b that it uses, so a wide b is shared out by columns.
-  constexpr int64_t kColumnStep = 32;
-  constexpr int64_t kRowStep = 2;
   const int64_t size = element_size(type);
   const int64_t column_steps = ceil_div(n, kColumnStep);
-  if (n > m && column_steps >= 2 * int64_t{get_num_threads()}) {
+  const int64_t shares = std::min<int64_t>(get_num_threads(), cycles / detail::kCyclesPerShare);
+  // With few threads, each keeps its rows from op to op unless b is the larger factor.
+  const auto [down, across] = shares > 3                            ? grid_for(m, n, shares)
+                              : n > m && column_steps >= 2 * shares ? std::pair<int64_t, int64_t>(1, shares)
+                                                                    : std::pair<int64_t, int64_t>(shares, 1);
+  if (down > 1 && across > 1) {
+    parallel_for(down * across, cycles, [&, down = down, across = across](int64_t begin, int64_t end) {
+      for (int64_t i = begin; i < end; ++i) {
+        const auto [row, column] = std::pair(i / across, i % across);
+        of(type).multiply(
+            part_of(product, size, {product.m * row / down, product.m * (row + 1) / down},
+                    {column_steps * column / across * kColumnStep, column_steps * (column + 1) / across * kColumnStep},
+                    {0, product.k}));
+      }
+    });
+  } else if (across > 1) {
     parallel_for(column_steps, cycles, [&](int64_t begin, int64_t end) {
       of(type).multiply(part_of(product, size, {0, m}, {begin * kColumnStep, end * kColumnStep}, {0, k}));
     });

@@ -47,6 +47,8 @@ struct Product {
   const int64_t* row_offsets = nullptr;
   const int64_t* column_offsets = nullptr;
   bool accumulates = false;  // adds to c, in place of the bias
+  /// If set, b is packed: panels of `panel_width` columns, filled up with zeros, start so many elements apart.
+  int64_t panel_step = 0;
 };
 
 /// A window that slides over images whose channels are last in memory. Each pair is (down, across).
@@ -83,18 +85,36 @@ struct Normalization {
   double eps = 0;
 };
 
-/// One step of an LSTM for some rows. The gates are [rows, 4 × hidden], and the states [rows, hidden].
-struct LstmStep {
+/// The linear maps of Winograd's F(2 × 2, 3 × 3): to its 16 positions from a patch of 4 × 4 inputs, 3 × 3 weights or 2
+/// × 2 gradients, and back to 2 × 2 results or 3 × 3 gradients.
+enum class WinogradMap : std::uint8_t { FromInput, FromWeight, FromGradient, ToResult, ToWeight, Count };
+
+/// One patch, for `count` adjacent channels.
+struct WinogradPatch {
+  float* pixels[16];  // in row-major order
+  float* positions;
+  int64_t position_step;
+  int64_t panel_step;  // among the positions, from one `panel_width` of channels to the next
+  int64_t count;
+  const float* bias;  // of a result, or null
+};
+
+/// One step of an LSTM or a GRU, for some rows and some of their units. A row of a state has `hidden` units, and a row
+/// of gates as many for each gate.
+struct CellStep {
   int64_t rows = 0;
+  int64_t units = 0;
   int64_t hidden = 0;
-  void* gates = nullptr;  // forward activates them in place
-  void* c_before = nullptr;
+  void* from_input = nullptr;  // the input's share of the gates; in backward, its gradient
+  void* from_state = nullptr;  // in backward of a GRU, the gradient of the state's share
+  void* kept = nullptr;        // four gates: forward finds the state's share there, and leaves what backward reads
+  void* before = nullptr;      // an LSTM's c, or a GRU's h
   void* c = nullptr;
   void* h = nullptr;  // in backward, its gradient
   void* grad_c = nullptr;
-  void* grad_c_before = nullptr;  // added to
-  void* grad_gates = nullptr;
+  void* grad_before = nullptr;  // added to
 };
+enum class Cell : std::uint8_t { Lstm, Gru, Count };
 
 /// The arguments of `fused_update_`. A moment may be null.
 struct Update {
@@ -187,6 +207,9 @@ struct Kernels {
   EnumArray<Reduction, Reduce> reduce_each_column;
 
   void (*multiply)(const Product& product) = nullptr;
+  int64_t panel_width = 0;
+  /// Packs b[k, n] into panels that lie k × panel_width apart.
+  void (*pack)(int64_t k, int64_t n, Block b, void* panels) = nullptr;
   /// For n = 1, where b and each row of a are contiguous.
   void (*multiply_vector)(const Product& product) = nullptr;
 
@@ -212,8 +235,11 @@ struct Kernels {
   Normalize column_moments = nullptr;       // sums = Σ g · (x − mean) and Σ g, where g is grad, or else x − mean
   Normalize column_affine = nullptr;        // out = (x − mean) · scale + shift, plus grad · grad_scale if set
 
-  void (*lstm_cell)(const LstmStep& step) = nullptr;
-  void (*lstm_cell_gradient)(const LstmStep& step) = nullptr;
+  EnumArray<Cell, void (*)(const CellStep& step)> cell;
+  EnumArray<Cell, void (*)(const CellStep& step)> cell_gradient;
+
+  /// A map back returns whether all that it wrote is finite.
+  EnumArray<WinogradMap, bool (*)(const WinogradPatch& patch)> winograd;
 
   void (*run_chain)(const Link* first, const Link* end, const ChainOperand* operands, int64_t count) = nullptr;
   /// Runs up to the next Stop, and returns the instruction after that.

@@ -39,6 +39,7 @@ int default_thread_count() {
 std::atomic<int> chosen_thread_count = 0;
 std::atomic<int> thread_count_by_default = 0;
 constinit thread_local int64_t offered = 0;
+constinit thread_local detail::SimulatedThreads* simulation = nullptr;
 
 /// Spins until `ready()`, or returns false after `patience`. It soon starts to yield, so that a
 /// thread with real work, of this process or another, gets the core.
@@ -55,24 +56,24 @@ bool spin_until(const auto& ready, std::chrono::microseconds patience) {
   return true;
 }
 
-struct Share {
+class Worker;
+
+/// Shares [first, last) of an op.
+struct Shares {
   detail::RangeFunction function = nullptr;
   const void* closure = nullptr;
-  int64_t begin = 0;
-  int64_t end = 0;
+  std::deque<Worker>* workers = nullptr;
+  int64_t count = 0;  // of the op's items
+  int parts = 0;
+  int first = 0;
+  int last = 0;
   std::uint64_t float_mode = 0;  // the caller's
 
-  std::exception_ptr run() const noexcept {
-    try {
-      function(closure, begin, end);
-      return nullptr;
-    } catch (...) {
-      return std::current_exception();
-    }
-  }
+  /// Runs the first, and hands the later half on, again and again. So many threads start and end in a few steps.
+  std::exception_ptr run() const noexcept;
 };
 
-/// A thread with a mailbox for one share. Worker i always gets share i + 1, so that it finds the
+/// A thread with a mailbox. Worker i always runs share i + 1, so that it finds the
 /// rows of one op still in its cache at the next.
 class alignas(128) Worker {
  public:
@@ -81,7 +82,7 @@ class alignas(128) Worker {
     while (state_.load() != State::Idle) std::this_thread::yield();
   }
 
-  void post(const Share& share) {
+  void post(const Shares& share) {
     share_ = share;
     state_.store(State::Posted);
     if (asleep_.load()) {
@@ -135,11 +136,44 @@ class alignas(128) Worker {
 
   std::atomic<State> state_ = State::Starting;
   std::atomic<bool> asleep_ = false;
-  Share share_;
+  Shares share_;
   std::exception_ptr error_;
   std::mutex mutex_;
   std::condition_variable wake_;
 };
+
+std::exception_ptr Shares::run() const noexcept {
+  if (last - first == 1) {
+    try {
+      function(closure, count * first / parts, count * last / parts);
+      return nullptr;
+    } catch (...) {
+      return std::current_exception();
+    }
+  }
+  Shares earlier = *this;
+  Shares later = *this;
+  earlier.last = later.first = (first + last + 1) / 2;
+  Worker& worker = (*workers)[later.first - 1];
+  worker.post(later);
+  const std::exception_ptr own_error = earlier.run();
+  const std::exception_ptr other_error = worker.finish();
+  return own_error ? own_error : other_error;
+}
+
+void simulate(int64_t count, int64_t shares, detail::RangeFunction function, const void* closure) {
+  if (simulation->is_in_a_share) return function(closure, 0, count);
+  const auto leave = [](bool* is_in_a_share) { *is_in_a_share = false; };
+  const std::unique_ptr<bool, decltype(leave)> inside(&(simulation->is_in_a_share = true), leave);
+  double longest = 0;
+  for (int64_t i = 0; i < shares; ++i) {
+    const auto start = std::chrono::steady_clock::now();
+    function(closure, count * i / shares, count * (i + 1) / shares);
+    const double seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+    simulation->seconds_overlapped += std::min(seconds, longest);
+    longest = std::max(seconds, longest);
+  }
+}
 
 struct ThreadPool {
   std::atomic_flag busy;
@@ -178,7 +212,14 @@ void set_num_threads(int count) {
   chosen_thread_count = count;
 }
 
+detail::SimulatedThreads::SimulatedThreads(int threads) : count(threads), outer_(simulation) {
+  require(threads >= 1 && threads <= kMaxThreads, "cannot simulate {} threads, only 1 to {}", threads, kMaxThreads);
+  simulation = this;
+}
+detail::SimulatedThreads::~SimulatedThreads() { simulation = outer_; }
+
 int get_num_threads() {
+  if (simulation != nullptr) return simulation->count;
   if (const int chosen = chosen_thread_count.load(std::memory_order_relaxed)) return chosen;
   if (thread_count_by_default.load(std::memory_order_relaxed) == 0) thread_count_by_default = default_thread_count();
   return thread_count_by_default.load(std::memory_order_relaxed);
@@ -194,6 +235,7 @@ int64_t kernels::shares_offered() { return offered; }
 void detail::run_in_shares(int64_t count, int64_t most_shares, RangeFunction function, const void* closure) {
   ThreadPool* const pool = &pool_of_this_process();
   int64_t shares = std::min({count, most_shares, int64_t{get_num_threads()}});
+  if (simulation != nullptr) return simulate(count, shares, function, closure);
   // A nested call, or one from a second thread, runs alone rather than wait for the pool.
   if (shares == 1 || pool->busy.test(std::memory_order_relaxed) || pool->busy.test_and_set(std::memory_order_acquire)) {
     return function(closure, 0, count);
@@ -201,16 +243,9 @@ void detail::run_in_shares(int64_t count, int64_t most_shares, RangeFunction fun
   const bool is_shared = pool->tuner.shares(reinterpret_cast<const void*>(function), most_shares * kCyclesPerShare);
   shares = is_shared ? pool->grow_to(shares - 1) + 1 : 1;
   offered += shares - 1;
-  const std::uint64_t mode = platform::float_mode();
-  const auto share = [&](int64_t i) {
-    return Share{function, closure, count * i / shares, count * (i + 1) / shares, mode};
-  };
-  for (int64_t i = 1; i < shares; ++i) pool->workers[i - 1].post(share(i));
-  std::exception_ptr first_error = share(0).run();
-  for (int64_t i = 1; i < shares; ++i) {
-    std::exception_ptr error = pool->workers[i - 1].finish();
-    if (!first_error) first_error = std::move(error);
-  }
+  const auto parts = static_cast<int>(shares);
+  const std::exception_ptr first_error =
+      Shares{function, closure, &pool->workers, count, parts, 0, parts, platform::float_mode()}.run();
   pool->busy.clear(std::memory_order_release);
   if (first_error) std::rethrow_exception(first_error);
 }

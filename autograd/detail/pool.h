@@ -36,9 +36,9 @@ constexpr std::size_t class_of(std::size_t bytes) {
   return 4 * (shift - 6) + ((bytes - 1) >> shift);
 }
 
-/// The small blocks that one thread recycles without a lock.
+/// The blocks that one thread recycles without a lock.
 struct ThreadCache {
-  static constexpr std::size_t kClasses = class_of(std::size_t{32} * 1024) + 1;
+  static constexpr std::size_t kClasses = class_of(std::size_t{1} << 20) + 1;
   FreeList lists[kClasses];
   std::size_t limits[kClasses] = {};  // zero before the thread's first use and after its end
   std::int64_t allocated = 0;

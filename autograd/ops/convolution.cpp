@@ -3,8 +3,10 @@
 
 #include <backtape/autograd/cpu/product.h>
 #include <backtape/autograd/cpu/scratch.h>
+#include <backtape/autograd/cpu/winograd.h>
 #include <backtape/autograd/ops/arithmetic.h>
 #include <backtape/autograd/ops/convolution.h>
+#include <backtape/autograd/ops/logic.h>
 #include <backtape/autograd/ops/reductions.h>
 #include <backtape/autograd/ops/window.h>
 
@@ -143,6 +145,38 @@ class Convolution {
     return padded_ == input_ ? out : copy_of(inner_part(out));
   }
 
+  bool suits_winograd(DType type) const {
+    const kernels::Window& w = window_;
+    const auto both_are = [](const int64_t(&pair)[2], int64_t value) { return pair[0] == value && pair[1] == value; };
+    return type == kFloat32 && groups_ == 1 && input_.numel() > 0 && both_are(w.kernel, 3) && both_are(w.stride, 1) &&
+           both_are(w.dilation, 1) && kernels::suits_winograd(input_[1], outputs(), w.result[0], w.result[1]);
+  }
+
+  // The three products by Winograd's method, each with whether it is finite.
+
+  std::pair<Tensor, bool> winograd_result(const Tensor& x, const Tensor& weight, const Tensor& bias) const {
+    const auto [images, factors] = std::pair(in_order(x, channels_last()), in_order(weight, weight_order()));
+    const Tensor addend = bias.defined() ? row_major(bias) : bias;
+    const Tensor out = allocate_images({input_[0], outputs(), window_.result[0], window_.result[1]}, kFloat32);
+    return {out,
+            kernels::winograd_convolve(images_of(images), {data<float>(factors), input_[1] * outputs(), outputs(), 1},
+                                       bias.defined() ? data<float>(addend) : nullptr, images_of(out))};
+  }
+  /// It is the convolution with the weights turned over.
+  std::pair<Tensor, bool> winograd_input_gradient(const Tensor& grad, const Tensor& weight) const {
+    const auto [upstream, factors] = std::pair(in_order(grad, channels_last()), in_order(weight, weight_order()));
+    const Tensor out = allocate_images(input_, kFloat32);
+    const int64_t tap_step = input_[1] * outputs();
+    return {out, kernels::winograd_convolve(images_of(upstream),
+                                            {data<float>(factors) + 8 * tap_step, -tap_step, 1, outputs()}, nullptr,
+                                            images_of(out))};
+  }
+  std::pair<Tensor, bool> winograd_weight_gradient(const Tensor& x, const Tensor& grad) const {
+    const auto [images, upstream] = std::pair(in_order(x, channels_last()), in_order(grad, channels_last()));
+    const Tensor out = allocate(weight_, strides_in_order(weight_, weight_order()), kFloat32);
+    return {out, kernels::winograd_weight_gradient(images_of(images), images_of(upstream), data<float>(out))};
+  }
+
   /// The same on `times` as many images, or groups.
   Convolution with_images(int64_t times) const {
     return {input_.with(0, times * input_[0]), weight_, options(groups_)};
@@ -200,6 +234,9 @@ class Convolution {
     return offsets;
   }
 
+  static kernels::Images images_of(const Tensor& x) {
+    return {data<float>(x), x.size(0), x.size(2), x.size(3), x.size(1)};
+  }
   static Shape weight_order() { return {2, 3, 1, 0}; }
   static std::byte* at(const Tensor& x, int64_t element) {
     return data(x) + (x.numel() == 0 ? 0 : element * element_size(x.dtype()));
@@ -226,6 +263,13 @@ struct Conv {
   Role gives = Result;
 
   Tensor run(const Tensor& a, const Tensor& b, const Tensor& bias) const {
+    if (!products.suits_winograd(a.dtype())) return directly(a, b, bias);
+    const auto [quick, is_finite] = gives == Result ? products.winograd_result(a, b, bias)
+                                    : gives == X    ? products.winograd_input_gradient(b, a)
+                                                    : products.winograd_weight_gradient(a, b);
+    return is_finite ? quick : where(isfinite(quick), quick, directly(a, b, bias));
+  }
+  Tensor directly(const Tensor& a, const Tensor& b, const Tensor& bias) const {
     return gives == Result ? products.result(a, b, bias)
            : gives == X    ? products.input_gradient(b, a)
                            : products.weight_gradient(a, b);

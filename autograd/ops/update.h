@@ -1,5 +1,7 @@
 #pragma once
 
+#include <functional>
+
 namespace backtape {
 
 class Input;
@@ -22,11 +24,15 @@ struct UpdateOptions {
   double second_scale = 1;
   bool nesterov = false;       ///< Step by g + beta1 · m.
   bool divides_first = false;  ///< Divide g by s, and not m, as RMSprop does.
+  bool may_wait = false;       ///< Within `in_one_pass`, nothing reads or changes its tensors before that ends.
 };
 
 /// One step of SGD, RMSprop or Adam in a single pass, unrecorded. Without a first moment m is g, and without a second
 /// s is 1. The moments are gapless like the weights, and lie in memory as they do, as those from `zeros_like` do.
 void fused_update_(const Input& weights, const Tensor& gradient, const Tensor& first_moment,
                    const Tensor& second_moment, const UpdateOptions& options);
+
+/// Runs `updates`, and shares out all the calls of `fused_update_` in it that may wait as one loop.
+void in_one_pass(const std::function<void()>& updates);
 
 }  // namespace backtape

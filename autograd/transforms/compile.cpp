@@ -8,7 +8,6 @@
 #include <backtape/autograd/transforms/compile.h>
 
 namespace backtape::detail {
-namespace {
 
 /// A tensor that the function read from a global or a member.
 class Capture {
@@ -57,6 +56,8 @@ struct Specialization {
   std::shared_ptr<const void> structure;
   std::atomic<bool> is_checked = false;
 };
+
+namespace {
 
 bool is_debugging() {
   const Observer* observer = context.observer;

@@ -9,13 +9,15 @@ from peers import CORES, HERE, Word, backtape_times, json_lines, libtorch_progra
 GROUPS = {
     "workloads": "classic_mlp wide_mlp spiral cnn transformer predict_one scalar_chain",
     "transforms": "ode_gradient ode_jacobian per_sample",
-    "models": "odd_widths batch_1 batch_7 batch_2048 float64 residual_cnn depthwise lstm hand_loss physics embedding",
+    "models": "odd_widths batch_1 batch_7 batch_2048 float64 residual_cnn depthwise small_lstm hand_loss"
+    " physics embedding",
+    "large_models": "vgg mobile_net vit gru mlp_2048",
 }
 
 
 def peer_commands(name: str) -> list[list[Word]]:
     threads = sorted({"1", CORES})
-    if name in GROUPS["models"].split():
+    if name in GROUPS["models"].split() + GROUPS["large_models"].split():
         return [[python("torch"), HERE / "models.py", count] for count in threads]
     if name in GROUPS["transforms"].split():  # PyTorch takes several times as long
         return (

@@ -48,12 +48,12 @@ class Pooled(nn.Module):
 
 
 class LastStep(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, layers: nn.Module) -> None:
         super().__init__()
-        self.lstm = nn.LSTM(28, 96, batch_first=True)
+        self.layers = layers
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.lstm(x)[0][:, -1]
+        return self.layers(x)[0][:, -1]
 
 
 def residual_cnn() -> Task:
@@ -92,6 +92,40 @@ def physics() -> Task:
     return model, loss
 
 
+def unit(inputs: int, outputs: int, kernel: int, stride: int = 1, groups: int = 1) -> nn.Module:
+    return nn.Sequential(conv(inputs, outputs, kernel, stride, groups), nn.ReLU())
+
+
+def vgg() -> Task:
+    stages = [nn.Sequential(unit(a, b, 3), unit(b, b, 3), nn.MaxPool2d(2)) for a, b in pairwise([3, 48, 96, 192, 384])]
+    return classify(nn.Sequential(*stages, nn.Flatten(), nn.Linear(384 * 9, 10)), torch.randn(24, 3, 56, 56))
+
+
+def mobile_net() -> Task:
+    widths = pairwise([32, 64, 128, 128, 256, 256, 512, 512, 512])
+    blocks = [nn.Sequential(unit(a, a, 3, 2 if b > max(a, 64) else 1, a), unit(a, b, 1)) for a, b in widths]
+    model = nn.Sequential(unit(3, 32, 3, 2), *blocks, Pooled([2, 3]), nn.Linear(512, 10))
+    return classify(model, torch.randn(32, 3, 96, 96))
+
+
+class Patches(nn.Conv2d):
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x).flatten(2).mT
+
+
+def vit() -> Task:
+    blocks = [nn.TransformerEncoderLayer(192, 3, 768, 0, nn.GELU("tanh"), batch_first=True, norm_first=True) for _ in range(6)]
+    model = nn.Sequential(Patches(3, 192, 8, 8), *blocks, Pooled([1]), nn.LayerNorm(192), nn.Linear(192, 10))
+    return classify(model, torch.randn(24, 3, 80, 80))
+
+
+LARGE: dict[str, Callable[[], Task]] = {
+    "vgg": vgg,
+    "mobile_net": mobile_net,
+    "vit": vit,
+    "gru": lambda: classify(nn.Sequential(LastStep(nn.GRU(120, 400, 2, batch_first=True)), nn.Linear(400, 10)), torch.randn(48, 50, 120)),
+    "mlp_2048": lambda: classify(mlp([2048, 2048, 2048, 2048, 10], nn.ReLU), torch.randn(256, 2048)),
+}
 TASKS: dict[str, Callable[[], Task]] = {
     "odd_widths": lambda: classify(mlp([301, 37, 301, 10], nn.GELU), torch.randn(50, 301)),
     "batch_1": lambda: classify(mlp([100, 64, 64, 10], nn.ReLU), torch.randn(1, 100)),
@@ -100,7 +134,7 @@ TASKS: dict[str, Callable[[], Task]] = {
     "float64": lambda: classify(mlp([100, 128, 64, 10], nn.Tanh).double(), torch.randn(128, 100).double()),
     "residual_cnn": residual_cnn,
     "depthwise": depthwise,
-    "lstm": lambda: classify(nn.Sequential(LastStep(), nn.Linear(96, 10)), torch.randn(32, 28, 28)),
+    "small_lstm": lambda: classify(nn.Sequential(LastStep(nn.LSTM(28, 96, batch_first=True)), nn.Linear(96, 10)), torch.randn(32, 28, 28)),
     "hand_loss": hand_loss,
     "physics": physics,
     "embedding": lambda: classify(
@@ -113,9 +147,9 @@ def main() -> None:
     threads, name = sys.argv[1:]
     torch.set_num_threads(int(threads))
     torch.manual_seed(0)
-    model, loss = TASKS[name]()
+    model, loss = (TASKS | LARGE)[name]()
     optimizer = torch.optim.Adam(model.parameters(), 1e-4, fused=True)
-    steps = 8 if name in ("residual_cnn", "depthwise", "embedding") else 60
+    steps = 1 if name in LARGE else 8 if name in ("residual_cnn", "depthwise", "embedding") else 60
 
     def run_round() -> None:
         for _ in range(steps):

@@ -96,7 +96,7 @@ const bool models_registered =
     add("model/float64",
         [](auto& state) { classify(state, mlp<nn::Tanh>({100, 128, 64, 10}), bt::randn({128, 100}, bt::kFloat64)); }) &&
     add("model/residual_cnn", residual_cnn) && add("model/depthwise", depthwise) &&
-    add("model/lstm",
+    add("model/small_lstm",
         [](auto& state) {
           classify(state, nn::Sequential{LastStep(), nn::Linear(96, 10)}, bt::randn({32, 28, 28}));
         }) &&

@@ -26,8 +26,13 @@ bt::nn::Sequential mlp(const std::vector<int64_t>& widths) {
   return model;
 }
 
-/// Times steps of `loss()`, backward and an update, and fails unless the loss fell.
-void time_training(benchmark::State& state, bt::nn::Optimizer& optimizer, const std::function<bt::Tensor()>& loss);
+/// For each of these, `time_training` also prints the critical path.
+std::vector<int>& simulated_threads();
+
+/// Times steps of `loss()`, backward and an update, and fails unless the loss fell from `warm_steps` before to as many
+/// after.
+void time_training(benchmark::State& state, bt::nn::Optimizer& optimizer, const std::function<bt::Tensor()>& loss,
+                   int warm_steps = 20);
 
 /// Registers `name`, timed by the wall clock. An Error marks it as failed.
 bool add(const std::string& name, const std::function<void(benchmark::State&)>& run);

@@ -15,20 +15,10 @@ Sequence<LSTMState> run_lstm(const Tensor& x, const CellWeights& weights, const 
   return {output, {output[-1], states[1][{0, -1}]}};
 }
 
-/// The gates come in PyTorch's order: reset, update, candidate.
 Sequence<LSTMState> run_gru(const Tensor& x, const CellWeights& weights, const LSTMState& start) {
-  PooledVector<Tensor> steps(x.size(0));
-  chunk_into(steps, linear(x, *weights.input, *weights.input_bias).flatten(0, 1));
-  Tensor h = start.h;
-  for (Tensor& step : steps) {
-    Tensor from_input[3];
-    Tensor from_state[3];
-    chunk_into(from_input, step, 1);
-    chunk_into(from_state, linear(h, *weights.hidden, *weights.hidden_bias), 1);
-    const Tensor candidate = tanh(from_input[2] + sigmoid(from_input[0] + from_state[0]) * from_state[2]);
-    step = h = candidate + sigmoid(from_input[1] + from_state[1]) * (h - candidate);
-  }
-  return {stack(steps), {h, start.c}};
+  const Tensor output =
+      gru_recurrence(linear(x, *weights.input, *weights.input_bias), *weights.hidden, start.h, *weights.hidden_bias);
+  return {output, {output[-1], start.c}};
 }
 
 }  // namespace

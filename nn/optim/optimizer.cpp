@@ -151,17 +151,20 @@ void Optimizer::step() {
   for (const ParamGroup& group : groups().list) grouped += group.params.size();
   require(grouped == states_.size(), "a group's parameters were changed; use add_param_group");
 
-  for (auto next = states_.begin(); const ParamGroup& group : groups().list) {
-    for (const Tensor& parameter : group.params) {
-      ParamState& state = *next++;
-      const Tensor gradient = parameter.grad();
-      if (!gradient.defined()) continue;
-      ++state.steps;
-      Tensor updated = parameter;
-      update_(updated, gradient, state, group);
-      if (updated.id() != parameter.id()) parameter.copy_(updated);
+  const auto update_all = [&] {
+    for (auto next = states_.begin(); const ParamGroup& group : groups().list) {
+      for (const Tensor& parameter : group.params) {
+        ParamState& state = *next++;
+        const Tensor gradient = parameter.grad();
+        if (!gradient.defined()) continue;
+        ++state.steps;
+        Tensor updated = parameter;
+        update_(updated, gradient, state, group);
+        if (updated.id() != parameter.id()) parameter.copy_(updated);
+      }
     }
-  }
+  };
+  in_one_pass(std::cref(update_all));
 }
 
 data::NamedTensors Optimizer::state_dict() const {

@@ -20,7 +20,8 @@ void update_with_momentum(const Tensor& weights, const Tensor& grad, ParamState&
                  .eps = group.eps,
                  .gradient_share = share,
                  .nesterov = group.nesterov,
-                 .divides_first = true});
+                 .divides_first = true,
+                 .may_wait = true});
 }
 
 void update_sgd(Tensor& weights, const Tensor& grad, ParamState& state, const ParamGroup& group) {
@@ -43,7 +44,8 @@ void update_adam(Tensor& weights, const Tensor& grad, ParamState& state, const P
                  .eps = group.eps,
                  .gradient_share = 1 - group.momentum,
                  .second_scale = 1 / std::sqrt(1 - std::pow(group.beta2, steps)),
-                 .nesterov = group.nesterov});
+                 .nesterov = group.nesterov,
+                 .may_wait = true});
 }
 
 ParamGroup settings_of(const SGDOptions& options) {

@@ -151,6 +151,24 @@ TEST(Profiler, CountsCallsTimeAndBytes) {
   EXPECT_THAT(profiler.table(), testing::ContainsRegex("sum +backward +1 "));
 }
 
+TEST(Profiler, SimulatesThreadsAndFindsTheCriticalPath) {
+  const Tensor x = randn({300, 300});
+  const Tensor expected = matmul(x, x);
+  const int threads = get_num_threads();
+  {
+    const Profiler profiler({.threads = 16});
+    EXPECT_EQ(get_num_threads(), 16);
+    EXPECT_TRUE(identical(matmul(x, x), expected));
+    x[0];
+    for (const Profiler::Row& row : profiler.rows()) EXPECT_EQ(row.critical_seconds < row.seconds, row.op == "matmul");
+    const double critical = profiler.critical_seconds();
+    EXPECT_LT(critical, profiler.seconds());
+    EXPECT_THAT(profiler.table(), HasSubstr("On 16 simulated threads"));
+  }
+  EXPECT_EQ(get_num_threads(), threads);
+  EXPECT_ERROR(Profiler({.threads = -1}), "cannot simulate");
+}
+
 TEST(EigenBridge, MapsEitherStorageOrder) {
   Eigen::MatrixXf by_columns(2, 3);
   by_columns << 1, 2, 3, 4, 5, 6;

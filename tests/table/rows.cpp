@@ -176,6 +176,7 @@ const std::vector<Row>& rows() {
     ROW("batch_norm_images", "2crk c c", "F.batch_norm(x, None, None, y, z, True)", batch_norm(x, {}, {}, y, z, {.training = true})),
     ROW("batch_norm_eval", "rck c% c% c c", "F.batch_norm(x, y, z, w, v)", batch_norm(x, y, z, w, v)),
     ROW("lstm_recurrence", "kr8 82 r2 r2", "lstm_recurrence(x, y, z, w)", lstm_recurrence(x, y, z, w)),
+    ROW("gru_recurrence", "kr6 62 r2 6", "gru_recurrence(x, y, z, w)", gru_recurrence(x, y, z, w)),
     ROW("embedding", "rc k2<r", "F.embedding(y, x)", embedding(y, x)),
     ROW("attention", "2rk 2ck 2c3", "F.scaled_dot_product_attention(x, y, z)", scaled_dot_product_attention(x, y, z)),
     ROW("attention_causal", "12ck 12ck 12ck", "F.scaled_dot_product_attention(x, y, z, is_causal=True)",

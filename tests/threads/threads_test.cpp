@@ -1,5 +1,6 @@
 // These also run under the thread sanitizer.
 
+#include <backtape/autograd/cpu/platform.h>
 #include <backtape/autograd/cpu/threading_tuner.h>
 
 #include <cfenv>
@@ -166,6 +167,35 @@ TEST(Threads, ManyMayCallOneCompiledFunction) {
     });
   }
   for (std::future<void>& thread : threads) thread.get();
+}
+
+TEST(Threads, EveryShareRunsOnceOnAnyNumber) {
+  for (const int count : {2, 5, 13}) {
+    const Threads many(count);
+    std::vector<int> visits(1000);
+    for (int round = 0; round < 20; ++round) {
+      parallel_for(1000, 1 << 30, [&](int64_t begin, int64_t end) {
+        std::for_each(&visits[begin], visits.data() + end, [](int& one) { ++one; });
+      });
+    }
+    EXPECT_THAT(visits, testing::Each(20));
+  }
+}
+
+TEST(Threads, TheQuotaOfEveryControlGroupAboveCounts) {
+  const TempFolder folder;
+  folder.write("cpu/jobs/cpu.cfs_quota_us", "250000");
+  folder.write("cpu/jobs/cpu.cfs_period_us", "100000");
+  folder.write("cpu/jobs/7/cpu.cfs_quota_us", "-1");
+  folder.write("cpu/jobs/7/cpu.cfs_period_us", "100000");
+  folder.write("pods/cpu.max", "max 100000");
+  folder.write("pods/a/cpu.max", "500000 100000");
+  const auto cores_for = [&](const char* memberships) {
+    return platform::cores_by_quota(folder.path, folder.write("own", memberships));
+  };
+  EXPECT_EQ(cores_for("5:cpuset:/\n4:cpu,cpuacct:/jobs/7\n"), 3);
+  EXPECT_EQ(cores_for("0::/pods/a/b\n"), 5);
+  EXPECT_EQ(cores_for("5:cpuset:/jobs\n0::/pods\n"), HUGE_VAL);
 }
 
 TEST(Threads, GradModeIsPerThread) {

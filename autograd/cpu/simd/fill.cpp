@@ -25,7 +25,8 @@ void fill(Table& table) {
   add_softmax(table);
   add_windows(table);
   add_normalizations(table);
-  add_lstm(table);
+  add_cells(table);
+  add_winograd(table);
   add_updates(table);
   add_chains(table);
   add_machine(table);

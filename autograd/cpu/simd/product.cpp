@@ -17,7 +17,7 @@ class Multiplier {
  public:
   explicit Multiplier(const Product& product)
       : p_(product),
-        sparse_(is_sparse<T>(product)),
+        sparse_(product.panel_step == 0 && is_sparse<T>(product)),
         vectors_(choose_vectors()),
         panel_width_(vectors_ * kLanes),
         block_depth_(p_.k <= kMaxDepth ? p_.k : steps(p_.k, steps(p_.k, kMaxDepth))),
@@ -25,12 +25,19 @@ class Multiplier {
         packs_all_(p_.b.column_stride != 1 || (p_.m > kUnpackedRows && p_.b.row_stride > 64)) {}
 
   void run() const {
-    if (!packs_all_ && p_.n % kLanes == 0) return run_blocks(p_.n, nullptr);
+    if (p_.panel_step != 0 || (!packs_all_ && p_.n % kLanes == 0)) return run_blocks(p_.n, nullptr);
     const int64_t panel_bytes = larger(block_depth_, 16) * panel_width_ * int64_t{sizeof(T)};
     const int64_t panels = steps(p_.n, panel_width_);
     const int64_t block_panels = packs_all_ ? steps(panels, steps(panels * panel_bytes, kPackedBytes)) : panels;
     const Scratch packed((packs_all_ ? block_panels : 1) * panel_bytes);
     run_blocks(block_panels * panel_width_, static_cast<T*>(packed.data()));
+  }
+
+  static void pack(int64_t k, int64_t n, Block b, void* panels) {
+    const Product product{.n = n, .k = k, .b = b, .panel_step = 1};
+    Multiplier packer(product);
+    packer.packs_all_ = true;
+    packer.pack_b({0, n}, {0, k}, static_cast<T*>(panels));
   }
 
  private:
@@ -48,8 +55,9 @@ class Multiplier {
 
   int64_t choose_vectors() const {
     const int64_t needed = steps(p_.n, kLanes);
+    if (p_.panel_step != 0) return kPanelVectors;
     if (needed <= 3) return needed;
-    return kRegisters == 32 || p_.m <= 2 || sparse_ ? kMaxTileVectors : 2;
+    return p_.m <= 2 || sparse_ ? kMaxTileVectors : kPanelVectors;
   }
 
   void run_blocks(int64_t block_width, T* packed) const {
@@ -143,14 +151,20 @@ class Multiplier {
       for (int64_t j = 0; j < columns.size; j += panel_width_) {
         const int64_t column = columns.begin + j;
         tiles.columns = smaller(panel_width_, columns.size - j);
-        const bool from_packed = is_packed(tiles.columns);
-        tiles.b = from_packed ? packed + (packs_all_ ? j * depths.size : 0) : b_at(depths.begin, column);
-        tiles.b_step = from_packed ? panel_width_ : p_.b.row_stride;
+        point_at_b(tiles, depths, column, packed + (packed != nullptr && packs_all_ ? j * depths.size : 0));
         tiles.c = static_cast<T*>(p_.c.data) + row * tiles.c_step + column;
         tiles.addend = !is_first ? tiles.c : p_.bias != nullptr ? static_cast<const T*>(p_.bias) + column : kZeros;
         by_size[steps(tiles.columns, kLanes) - 1][rows - 1](tiles);
       }
     }
+  }
+
+  void point_at_b(Tiles<T>& tiles, Span depths, int64_t column, const T* packed) const {
+    if (p_.panel_step != 0)
+      packed = static_cast<const T*>(p_.b.data) + column / panel_width_ * p_.panel_step + depths.begin * panel_width_;
+    const bool from_packed = p_.panel_step != 0 || is_packed(tiles.columns);
+    tiles.b = from_packed ? packed : b_at(depths.begin, column);
+    tiles.b_step = from_packed ? panel_width_ : p_.b.row_stride;
   }
 
   void point_at_a(Tiles<T>& tiles, int64_t row, int64_t rows, int64_t depth) const {
@@ -194,13 +208,19 @@ template <class T>
   }
 }
 
+template <class T>
+void add_products_for(Kernels& kernels) {
+  kernels.multiply = [](const Product& product) { Multiplier<T>(product).run(); };
+  kernels.multiply_vector = multiply_vector<T>;
+  kernels.panel_width = kPanelVectors * Pack<T>::kLanes;
+  kernels.pack = Multiplier<T>::pack;
+}
+
 }  // namespace
 
 void add_products(Table& table) {
-  table.of[kFloat32].multiply = [](const Product& product) { Multiplier<float>(product).run(); };
-  table.of[kFloat64].multiply = [](const Product& product) { Multiplier<double>(product).run(); };
-  table.of[kFloat32].multiply_vector = multiply_vector<float>;
-  table.of[kFloat64].multiply_vector = multiply_vector<double>;
+  add_products_for<float>(table.of[kFloat32]);
+  add_products_for<double>(table.of[kFloat64]);
 }
 
 }  // namespace backtape::kernels::BACKTAPE_ISA

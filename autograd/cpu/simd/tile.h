@@ -11,6 +11,9 @@ inline constexpr int kMaxTileRows = 8;
 inline constexpr int kMaxTileVectors = 4;
 inline constexpr int64_t kMaxDepth = 256;  // a panel of `b` this deep stays in the first-level cache
 
+/// The vectors across a tile that is free to choose.
+inline constexpr int kPanelVectors = kRegisters == 32 ? kMaxTileVectors : 2;
+
 /// The accumulators share the registers with the tile's shorter side and one vector of its longer one.
 constexpr int tile_rows(int64_t vectors) {
   int rows = kMaxTileRows;

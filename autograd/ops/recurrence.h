@@ -9,4 +9,8 @@ namespace backtape {
 /// [2, steps, batch, hidden]: h after each step, then c.
 Tensor lstm_recurrence(const Input& gates, const Tensor& weight, const Tensor& h, const Tensor& c);
 
+/// The same for a GRU, whose gates are 3 × hidden wide. The optional bias belongs to the weight. Gives h after each
+/// step.
+Tensor gru_recurrence(const Input& gates, const Tensor& weight, const Tensor& h, const Tensor& bias = {});
+
 }  // namespace backtape
