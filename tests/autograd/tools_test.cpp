@@ -158,12 +158,13 @@ TEST(Profiler, SimulatesThreadsAndFindsTheCriticalPath) {
   {
     const Profiler profiler({.threads = 16});
     EXPECT_EQ(get_num_threads(), 16);
-    EXPECT_TRUE(identical(matmul(x, x), expected));
+    const Tensor product = matmul(x, x);
     x[0];
     for (const Profiler::Row& row : profiler.rows()) EXPECT_EQ(row.critical_seconds < row.seconds, row.op == "matmul");
     const double critical = profiler.critical_seconds();
     EXPECT_LT(critical, profiler.seconds());
     EXPECT_THAT(profiler.table(), HasSubstr("On 16 simulated threads"));
+    EXPECT_TRUE(identical(product, expected));
   }
   EXPECT_EQ(get_num_threads(), threads);
   EXPECT_ERROR(Profiler({.threads = -1}), "cannot simulate");
