@@ -6,6 +6,8 @@ find_package(nlohmann_json REQUIRED)
 
 if(BACKTAPE_SANITIZE)
   add_compile_options(-O0)  # optimizing the instrumented argument and JSON parsers takes minutes
+else()
+  add_compile_options($<$<CONFIG:Release>:-O1>)  # the apps' time is in the library, and their build's in those parsers
 endif()
 if(BUILD_SHARED_LIBS)
   set(CMAKE_INSTALL_RPATH $ORIGIN/../${CMAKE_INSTALL_LIBDIR})

@@ -15,7 +15,16 @@ backtape_glob(sources *.cpp ops/*.cpp transforms/*.cpp compiler/*.cpp tools/*.cp
 backtape_library(autograd ${sources})
 target_link_libraries(backtape_autograd PUBLIC fmt::fmt PRIVATE Threads::Threads)
 if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND NOT BACKTAPE_SANITIZE)
-  set_target_properties(backtape_autograd PROPERTIES UNITY_BUILD OFF)  # in joined files GCC inlines less
+  # Joined files build in half the time, but GCC inlines less in them. So the code of small ops stays apart.
+  set_target_properties(backtape_autograd PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+  function(backtape_join group)
+    file(GLOB joined ${ARGN})
+    set_source_files_properties(${joined} PROPERTIES UNITY_GROUP ${group})
+  endfunction()
+  backtape_join(compiler compiler/*.cpp)
+  backtape_join(transforms transforms/*.cpp tools/*.cpp batching.cpp custom_op.cpp kinds.cpp print.cpp rule_audit.cpp shard.cpp)
+  backtape_join(layers ops/attention.cpp ops/convolution.cpp ops/normalization.cpp ops/pooling.cpp ops/recurrence.cpp ops/window.cpp)
+  backtape_join(ordering ops/gather.cpp ops/joining.cpp ops/random.cpp ops/ranking.cpp ops/vector_norms.cpp)
 endif()
 
 # Compiles cpu/simd for one instruction set.

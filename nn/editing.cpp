@@ -43,7 +43,7 @@ Module& Module::give_way_to(std::unique_ptr<Module> fresh) {
   const auto trained = std::ranges::find_if(parameters, &Tensor::requires_grad);
   retire_slots(parent, trained != parameters.end() ? *trained : Tensor());
   if (fresh->is_training() != is_training()) fresh->train(is_training());
-  revise(revision_), revise(parent.revision_);
+  revise_structure();
 
   auto& place = *std::ranges::find(parent.children_, this, &std::unique_ptr<Module>::get);
   std::string name = name_;

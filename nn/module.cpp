@@ -65,6 +65,10 @@ void Module::revise(const Watched& revision) {
   revision.set(static_cast<double>(++revisions));
 }
 
+void Module::revise_structure() const {
+  for (const Module* module = this; module != nullptr; module = module->parent_) revise(module->revision_);
+}
+
 Module::~Module() {
   revise(revision_);
   if (parent_ == nullptr) remove_root(*this);
@@ -93,7 +97,7 @@ void Module::take_name(const std::string& name) {
   require(!name.empty() && name.find('.') == std::string_view::npos,
           "\"{}\" cannot name a part of a module: a name is not empty and has no dot", name);
   require(names_.insert(name).second, "the module has a part named \"{}\" already", name);
-  revise(revision_);
+  revise_structure();
 }
 
 Module& Module::adopt(std::string name, std::unique_ptr<Module> child) {

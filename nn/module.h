@@ -79,7 +79,7 @@ class Module : protected virtual internal::ModuleEnd {
   /// Switches dropout and batch norm, here and below.
   void train(bool training = true);
   void eval() { train(false); }
-  bool is_training() const { return training_.get() != 0; }
+  bool is_training() const { return revision(), training_.get() != 0; }
   /// Freezes or thaws every parameter.
   void requires_grad_(bool wanted = true);
   void zero_grad();
@@ -150,7 +150,7 @@ class Module : protected virtual internal::ModuleEnd {
   Module& adopt(std::string name, std::unique_ptr<Module> child);
   /// Adds a rebuilt twin of each of the other's children.
   void adopt_twins(const Module& other);
-  const std::vector<std::unique_ptr<Module>>& children() const { return children_; }
+  const std::vector<std::unique_ptr<Module>>& children() const { return revision(), children_; }
   /// Lets `call_child` run a child whose type is forgotten.
   template <class M>
   static void make_callable(M& child) {
@@ -202,6 +202,8 @@ class Module : protected virtual internal::ModuleEnd {
   /// The defined parameters and buffers here and below, with their full names.
   std::vector<std::pair<std::string, std::shared_ptr<Slot>>> slots() const;
   static void revise(const Watched& revision);
+  /// Of this module and all above it.
+  void revise_structure() const;
   void take_name(const std::string& name);
   /// Makes backward throw if it reaches a layer that this module holds, and never registered.
   void watch_unregistered(const std::set<const void*>& listed) const;

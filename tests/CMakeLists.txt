@@ -17,7 +17,7 @@ function(backtape_tests folder)
   add_executable(test_${folder} ${sources})
   target_link_libraries(test_${folder} PRIVATE backtape_test_support ${ARGN})
   set_target_properties(test_${folder} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
-  gtest_discover_tests(test_${folder} TEST_PREFIX ${folder}. DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES
+  gtest_discover_tests(test_${folder} TEST_PREFIX ${folder}. DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES TEST_FILTER -Op.*
                        PROPERTIES LABELS ${folder} TIMEOUT 600)
 endfunction()
 
@@ -25,6 +25,12 @@ add_test(NAME layout.IncludesPointOneWay
          COMMAND ${CMAKE_COMMAND} -DROOT=${PROJECT_SOURCE_DIR} -P ${CMAKE_CURRENT_SOURCE_DIR}/Layout.cmake)
 
 backtape_tests(autograd backtape_op_table)
+# A process for each row and property of the op table would take longer to start than to run.
+foreach(shard RANGE 6)
+  add_test(NAME autograd.Op.${shard} COMMAND test_autograd --gtest_filter=Op.* --gtest_brief=1)
+  set_tests_properties(autograd.Op.${shard} PROPERTIES
+    LABELS autograd TIMEOUT 600 ENVIRONMENT "GTEST_TOTAL_SHARDS=7;GTEST_SHARD_INDEX=${shard}")
+endforeach()
 backtape_tests(transforms)
 backtape_tests(threads)
 backtape_tests(nn backtape_op_table)

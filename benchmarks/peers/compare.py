@@ -11,13 +11,18 @@ GROUPS = {
     "transforms": "ode_gradient ode_jacobian per_sample",
     "models": "odd_widths batch_1 batch_7 batch_2048 float64 residual_cnn depthwise small_lstm hand_loss"
     " physics embedding",
-    "large_models": "vgg mobile_net vit gru mlp_2048",
+    "large": "resnet gpt lstm vgg mobile_net vit gru mlp_2048",
 }
 
 
 def peer_commands(name: str) -> list[list[Word]]:
     threads = sorted({"1", CORES})
-    if name in GROUPS["models"].split() + GROUPS["large_models"].split():
+    eager: list[Word] = [python("torch"), HERE / "with_torch.py", "eager", CORES]
+    if name == "gpt":
+        return [eager]
+    if name in GROUPS["large"].split():
+        return [[python("torch"), HERE / "models.py", CORES]]
+    if name in GROUPS["models"].split():
         return [[python("torch"), HERE / "models.py", count] for count in threads]
     if name in GROUPS["transforms"].split():  # PyTorch takes several times as long
         return (
@@ -27,7 +32,7 @@ def peer_commands(name: str) -> list[list[Word]]:
         )
     data = os.environ.get("MNIST_DIR", "/usr/share/datasets/fashion-mnist")
     commands: list[list[Word]] = [[libtorch_program(HERE / "with_libtorch.cpp"), count, data] for count in threads]
-    commands.append([python("torch"), HERE / "with_torch.py", "eager", CORES])
+    commands.append(eager)
     # A scanned convolution is ten times slower than a jitted one.
     return commands + [[python("jax"), HERE / "with_jax.py", mode] for mode in ["jit", "scan"][: 1 + (name != "cnn")]]
 

@@ -1,4 +1,4 @@
-"""Times the models of benchmarks/workloads/models.cpp in PyTorch: models.py THREADS NAME"""
+"""Times the models of benchmarks/workloads in PyTorch: models.py THREADS NAME"""
 
 import sys
 from collections.abc import Callable
@@ -114,16 +114,34 @@ class Patches(nn.Conv2d):
 
 
 def vit() -> Task:
-    blocks = [nn.TransformerEncoderLayer(192, 3, 768, 0, nn.GELU("tanh"), batch_first=True, norm_first=True) for _ in range(6)]
+    blocks = [
+        nn.TransformerEncoderLayer(192, 3, 768, 0, nn.GELU("tanh"), batch_first=True, norm_first=True) for _ in range(6)
+    ]
     model = nn.Sequential(Patches(3, 192, 8, 8), *blocks, Pooled([1]), nn.LayerNorm(192), nn.Linear(192, 10))
     return classify(model, torch.randn(24, 3, 80, 80))
 
 
+def resnet() -> Task:
+    blocks = [Residual(a, b, b // a) for a, b in pairwise([64, 64, 64, 128, 128, 256, 256, 512, 512])]
+    model = nn.Sequential(unit(3, 64, 3), *blocks, nn.AvgPool2d(4), nn.Flatten(), nn.Linear(512, 10))
+    return classify(model, torch.randn(64, 3, 32, 32))
+
+
+def tagger() -> Task:
+    lstm, head = nn.LSTM(256, 512, 2), nn.Linear(512, 10)
+    x, y = torch.randn(64, 32, 256), torch.randint(0, 10, [64 * 32])
+    return nn.ModuleList([lstm, head]), lambda: functional.cross_entropy(head(lstm(x)[0]).flatten(0, 1), y)
+
+
 LARGE: dict[str, Callable[[], Task]] = {
+    "resnet": resnet,
+    "lstm": tagger,
     "vgg": vgg,
     "mobile_net": mobile_net,
     "vit": vit,
-    "gru": lambda: classify(nn.Sequential(LastStep(nn.GRU(120, 400, 2, batch_first=True)), nn.Linear(400, 10)), torch.randn(48, 50, 120)),
+    "gru": lambda: classify(
+        nn.Sequential(LastStep(nn.GRU(120, 400, 2, batch_first=True)), nn.Linear(400, 10)), torch.randn(48, 50, 120)
+    ),
     "mlp_2048": lambda: classify(mlp([2048, 2048, 2048, 2048, 10], nn.ReLU), torch.randn(256, 2048)),
 }
 TASKS: dict[str, Callable[[], Task]] = {
@@ -134,7 +152,9 @@ TASKS: dict[str, Callable[[], Task]] = {
     "float64": lambda: classify(mlp([100, 128, 64, 10], nn.Tanh).double(), torch.randn(128, 100).double()),
     "residual_cnn": residual_cnn,
     "depthwise": depthwise,
-    "small_lstm": lambda: classify(nn.Sequential(LastStep(nn.LSTM(28, 96, batch_first=True)), nn.Linear(96, 10)), torch.randn(32, 28, 28)),
+    "small_lstm": lambda: classify(
+        nn.Sequential(LastStep(nn.LSTM(28, 96, batch_first=True)), nn.Linear(96, 10)), torch.randn(32, 28, 28)
+    ),
     "hand_loss": hand_loss,
     "physics": physics,
     "embedding": lambda: classify(

@@ -14,7 +14,6 @@ Module& Sequential::child_at(int64_t index) const {
 Tensor Sequential::forward(const Input& x, int64_t index) { return call_child(child_at(index), x); }
 
 Tensor Sequential::forward(const Input& x) {
-  revision();  // a compiled function depends on the number of children
   Tensor value = children().empty() ? Tensor(x) : call_child(*children()[0], x);
   for (size_t i = 1; i < children().size(); ++i) value = call_child(*children()[i], {value, x.where});
   return value;

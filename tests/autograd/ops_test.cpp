@@ -16,16 +16,18 @@ const std::set<std::string> kOtherVerdict = {"masked_fill/broadcast_first", "sca
 
 /// PyTorch's digest of a case, or nothing if it threw.
 std::optional<Tensor> fixture(const std::string& name) {
-  std::ifstream file(BACKTAPE_SOURCE_DIR "/tests/fixtures/ops.txt");
-  for (std::string line; std::getline(file, line);) {
-    if (!line.starts_with(name + " ")) continue;
-    if (line.ends_with("error")) return std::nullopt;
-    std::vector<double> numbers;
-    std::istringstream words(line.substr(name.size()));
-    for (std::string word; words >> word;) numbers.push_back(std::strtod(word.c_str(), nullptr));
-    return tensor(numbers);
-  }
-  fail("{} has no fixture; run tests/fixtures/make_op_fixtures.py", name);
+  static const std::map<std::string, std::string> digests = [] {
+    std::map<std::string, std::string> all;
+    std::ifstream file(BACKTAPE_SOURCE_DIR "/tests/fixtures/ops.txt");
+    for (std::string key; file >> key;) std::getline(file, all[key]);
+    return all;
+  }();
+  require(digests.contains(name), "{} has no fixture; run tests/fixtures/make_op_fixtures.py", name);
+  if (digests.at(name).ends_with("error")) return std::nullopt;
+  std::vector<double> numbers;
+  std::istringstream words(digests.at(name));
+  for (std::string word; words >> word;) numbers.push_back(std::strtod(word.c_str(), nullptr));
+  return tensor(numbers);
 }
 
 Tensor probe(const Tensor& values, std::uint64_t seed) {

@@ -168,6 +168,19 @@ TEST(Compile, AModuleIsFollowedThroughModesHooksAndReplacements) {
   EXPECT_MATCH(as_argument(other, x), other(x));
 }
 
+TEST(Compile, AChangeDeepInsideAPlainModuleIsFollowed) {
+  struct Inner : nn::Module {
+    nn::LeakyReLU& bend = add("bend", nn::LeakyReLU(0.5));
+  };
+  struct Outer : nn::Module {
+    Inner& inner = add("inner", Inner());
+  } model;
+  const auto run = compile([](Outer& outer, const Tensor& x) { return outer.inner.bend.forward(x); });
+  for (int round = 0; round < 3; ++round) EXPECT_EQ(run(model, tensor(-4.0)).item(), -2);
+  model.replace("inner.bend", nn::LeakyReLU(0.25));
+  EXPECT_EQ(run(model, tensor(-4.0)).item(), -1);
+}
+
 TEST(Compile, NoBranchOnValuesIsFrozen) {
   const auto branching = compile([](const Tensor& x) { return sum(x).item() > 0 ? 2 * x : -x; });
   EXPECT_THAT(error_of([&] { branching(tensor(1.0)); }),
