@@ -179,6 +179,7 @@ struct ThreadPool {
   std::atomic_flag busy;
   std::deque<Worker> workers;
   kernels::ThreadingTuner tuner;
+  std::atomic<bool> is_tuned = true;  // for the present thread count
 
   /// Returns how many workers there are, which is fewer than `wanted` if the system refuses more.
   int64_t grow_to(int64_t wanted) noexcept {
@@ -210,6 +211,7 @@ ThreadPool& pool_of_this_process() {
 void set_num_threads(int count) {
   require(count >= 1 && count <= kMaxThreads, "set_num_threads: {} is not from 1 to {}", count, kMaxThreads);
   chosen_thread_count = count;
+  pool_of_this_process().is_tuned = false;
 }
 
 detail::SimulatedThreads::SimulatedThreads(int threads) : count(threads), outer_(simulation) {
@@ -240,6 +242,7 @@ void detail::run_in_shares(int64_t count, int64_t most_shares, RangeFunction fun
   if (shares == 1 || pool->busy.test(std::memory_order_relaxed) || pool->busy.test_and_set(std::memory_order_acquire)) {
     return function(closure, 0, count);
   }
+  if (!pool->is_tuned.load(std::memory_order_relaxed) && !pool->is_tuned.exchange(true)) pool->tuner = {};
   const bool is_shared = pool->tuner.shares(reinterpret_cast<const void*>(function), most_shares * kCyclesPerShare);
   shares = is_shared ? pool->grow_to(shares - 1) + 1 : 1;
   offered += shares - 1;
