@@ -257,10 +257,21 @@ class Input : public Tensor {
   const Location where;
 };
 
-/// An argument that may be a Tensor or a number.
+/// An Input whose memory may become the result's, if it is a temporary that nothing else holds.
+class DonatableInput : public Input {
+ public:
+  DonatableInput(const Tensor& tensor, Location caller = Location::current()) : Input(tensor, caller) {}
+  DonatableInput(const Input& input) : Input(input, input.where) {}
+  DonatableInput(Tensor&& tensor, Location caller = Location::current()) : Input(tensor, caller), temporary(&tensor) {}
+
+  Tensor* const temporary = nullptr;
+};
+
+/// An argument that may be a Tensor or a number. A temporary is donatable.
 class Operand {
  public:
   Operand(const Tensor& value, Location caller = Location::current()) : tensor(&value), where(caller) {}
+  Operand(Tensor&& value, Location caller = Location::current()) : tensor(&value), temporary(&value), where(caller) {}
   Operand(const Input& value) : tensor(&value), where(value.where) {}
   Operand(Scalar value, Location caller = Location::current()) : number(value), where(caller) {}
   template <Number T>
@@ -269,6 +280,7 @@ class Operand {
   Operand& operator=(const Operand&) = delete;
 
   const Tensor* const tensor = nullptr;  // null for a number
+  Tensor* const temporary = nullptr;
   const Scalar number = 0;
   const Location where;
 };

@@ -167,6 +167,16 @@ class Module : protected virtual internal::ModuleEnd {
     module.revision();  // a compiled function depends on what is checked here
     return module.successor_ != nullptr ? call_child(*module.successor_, x) : module.call_(module, x);
   }
+  /// The same, for a value that the child may overwrite.
+  static Tensor donate_to_child(Module& module, Tensor&& x, Location where) {
+    module.revision();
+    const ElementwiseOp op =
+        module.successor_ == nullptr && module.forward_hooks_.empty() ? module.elementwise_op() : nullptr;
+    return op != nullptr ? op({std::move(x), where}) : call_child(module, {x, where});
+  }
+  /// The op that is all that an activation does.
+  using ElementwiseOp = Tensor (*)(const DonatableInput&);
+  virtual ElementwiseOp elementwise_op() const { return nullptr; }
   /// Throws unless a module of another type can take the child's place.
   virtual void require_other_type_fits(const Module& child) const;
 

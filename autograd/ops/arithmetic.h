@@ -18,8 +18,8 @@ Tensor div(const Operand& a, const Operand& b);
 /// An integer to a negative integer power gives the whole part.
 Tensor pow(const Operand& base, const Operand& exponent);
 /// −x and x².
-Tensor neg(const Input& x);
-Tensor square(const Input& x);
+Tensor neg(const DonatableInput& x);
+Tensor square(const DonatableInput& x);
 
 /// NaN wins, and a tie splits the gradient evenly.
 Tensor minimum(const Operand& a, const Operand& b);
@@ -33,6 +33,6 @@ inline Tensor operator+(const Operand& a, const Operand& b) { return add(a, b); 
 inline Tensor operator-(const Operand& a, const Operand& b) { return sub(a, b); }
 inline Tensor operator*(const Operand& a, const Operand& b) { return mul(a, b); }
 inline Tensor operator/(const Operand& a, const Operand& b) { return div(a, b); }
-inline Tensor operator-(const Input& x) { return neg(x); }
+inline Tensor operator-(const DonatableInput& x) { return neg(x); }
 
 }  // namespace backtape

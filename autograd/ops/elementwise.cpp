@@ -26,6 +26,27 @@ struct UnaryFormula : kinds::Elementwise {
 
 int64_t cost_of(const UnaryFormula& formula) { return formula.domain == Domain::Exact ? 2 : 12; }
 
+constexpr int64_t kLeastDonated = 256;  // fewer elements would not repay the checks
+
+/// Whether a result may be written over a temporary. Nothing else must see that, or lay claim to its memory.
+bool may_overwrite(const Tensor* temporary) {
+  if (temporary == nullptr || temporary->numel() < kLeastDonated) return false;
+  const TensorImpl& impl = temporary->impl();
+  const Storage& storage = *impl.storage.get();
+  return !impl.wrapper && !is_transforming() && context.audit == nullptr && context.saved_tensor_hooks == nullptr &&
+         is_sole_owner(*temporary) && is_dense(*temporary) &&
+         2 * static_cast<size_t>(temporary->nbytes()) > storage.block_bytes && !storage.is_indexed_copy &&
+         !storage.original && storage.lifetime.load() == nullptr;
+}
+
+bool is_recorded(const Tensor& x) { return is_grad_enabled() && x.requires_grad(); }
+
+/// The temporary is left undefined, so that nothing can take the result for its old values.
+Tensor donated(Tensor* temporary, Tensor result) {
+  *temporary = Tensor();
+  return result;
+}
+
 /// A unary op's gradient as one kernel, for programs.
 struct UnaryGradient {
   kinds::Fused kind;
@@ -42,9 +63,12 @@ struct UnaryGradient {
 struct UnaryOp {
   const UnaryFormula& kind;
   double p;
+  bool overwrites = false;
 
   kernels::Map kernel(DType type) const { return {kernels::of(type).unary[kind.kernel], p, cost_of(kind)}; }
-  Tensor run(const Tensor& x) const { return map(x.dtype(), kernel(x.dtype()), x); }
+  Tensor run(const Tensor& x) const {
+    return overwrites ? (map_into(x, kernel(x.dtype()), x), alias(x)) : map(x.dtype(), kernel(x.dtype()), x);
+  }
   Tensor partial(size_t /*input*/, const Tensor& g, const Call& call) const {
     const Reads reads = kind.reads[0];
     const Tensor read = reads == kFirst ? call.input(0) : reads == kResult ? call.value(0) : Tensor();
@@ -63,9 +87,11 @@ struct UnaryOp {
   auto attributes() const { return std::tie(p); }
 };
 
-Tensor unary(const UnaryFormula& formula, const Input& x, double p = 0) {
+Tensor unary(const UnaryFormula& formula, const DonatableInput& x, double p = 0) {
   const OpScope scope(formula.name, x.where);
   const DType type = x.dtype();
+  if (is_floating(type) && may_overwrite(x.temporary) && !(formula.reads[0] == kFirst && is_recorded(x)))
+    return donated(x.temporary, dispatch(UnaryOp{formula, p, true}, x));
   if (is_floating(type) || (type == kInt64 && formula.domain == Domain::Exact)) return dispatch(UnaryOp{formula, p}, x);
   require(type != kBool || formula.kernel != kernels::Unary::neg, "cannot negate a bool tensor; use logical_not");
   return formula.domain == Domain::Exact ? unary(formula, x.to(kInt64), p).to(type) : unary(formula, x.to(kFloat32), p);
@@ -79,22 +105,38 @@ struct BinaryFormula : kinds::Elementwise {
 
 struct BinaryOp {
   const BinaryFormula& kind;
+  Reads overwritten = 0;
 
+  kernels::Map kernel(DType type) const { return {kernels::of(type).binary[kind.kernel], 0, kind.cycles_per_8}; }
   Tensor run(const Tensor& a, const Tensor& b) const {
-    return map(a.dtype(), {kernels::of(a.dtype()).binary[kind.kernel], 0, kind.cycles_per_8}, a, b);
+    if (overwritten == 0) return map(a.dtype(), kernel(a.dtype()), a, b);
+    const Tensor& target = overwritten == kFirst ? a : b;
+    return map_into(target, kernel(a.dtype()), a, b), alias(target);
   }
   Tensor partial(size_t input, const Tensor& g, const Call& call) const {
-    if (kind.kernel == kernels::Binary::Mul && is_final()) return run(g, call.input(1 - input));  // spares a dispatch
+    if (kind.kernel == kernels::Binary::Mul && is_final())  // spares a dispatch
+      return map(g.dtype(), kernel(g.dtype()), g, call.input(1 - input));
     const Reads reads = kind.reads[input];
     return kind.gradients[input](g, (reads & kFirst) != 0 ? call.input(0) : Tensor(),
                                  (reads & kSecond) != 0 ? call.input(1) : Tensor(),
                                  (reads & kResult) != 0 ? call.value(0) : Tensor());
   }
-  Formula formula(DType type) const {
-    return {{kernels::of(type).binary[kind.kernel], 0, kind.cycles_per_8}, kernels::opcode_of(kind.kernel)};
-  }
+  Formula formula(DType type) const { return {kernel(type), kernels::opcode_of(kind.kernel)}; }
   static std::tuple<> attributes() { return {}; }
 };
+
+/// The operand, if any, that no rule reads, and whose shape and layout the result would have anyway.
+Reads donor_of(const BinaryFormula& formula, const Tensor& a, const Tensor& b, const Operand& first,
+               const Operand& second) {
+  const Reads read = (is_recorded(a) ? formula.reads[0] : 0) | (is_recorded(b) ? formula.reads[1] : 0);
+  const auto serves = [&](Reads place, const Tensor& x, const Operand& operand) {
+    return (read & place) == 0 && operand.temporary == &x && may_overwrite(&x) &&
+           x.shape() == broadcast_shapes(a.shape(), b.shape());
+  };
+  if (a.id() == b.id() || a.impl().wrapper || b.impl().wrapper) return 0;
+  if (serves(kFirst, a, first)) return kFirst;
+  return (a.numel() < b.numel() || a.strides() == b.strides()) && serves(kSecond, b, second) ? kSecond : 0;
+}
 
 Tensor binary(const BinaryFormula& formula, const Operand& a, const Operand& b) {
   const OpScope scope(formula.name, a.where);
@@ -102,7 +144,12 @@ Tensor binary(const BinaryFormula& formula, const Operand& a, const Operand& b) 
   if (formula.kernel == kernels::Binary::Div) type = floating_for(type);
   require(type != kBool || formula.kernel != kernels::Binary::Sub,
           "cannot subtract bool tensors; use logical_xor or logical_not");
-  return dispatch(BinaryOp{formula}, *Promoted(a, type), *Promoted(b, type));
+  const Promoted first(a, type);
+  const Promoted second(b, type);
+  const bool is_small = (*first).numel() + (*second).numel() < kLeastDonated;
+  const Reads donor = is_small ? 0 : donor_of(formula, *first, *second, a, b);
+  if (donor == 0) return dispatch(BinaryOp{formula}, *first, *second);
+  return donated((donor == kFirst ? a : b).temporary, dispatch(BinaryOp{formula, donor}, *first, *second));
 }
 
 // The limits at a base of 0 are taken before anything is computed, so that higher derivatives are finite too.
@@ -135,10 +182,10 @@ struct Clamp {
 }  // namespace
 
 #define BACKTAPE_DEFINE_Real(name) \
-  Tensor name(const Input& x) { return unary(name##_formula, x); }
+  Tensor name(const DonatableInput& x) { return unary(name##_formula, x); }
 #define BACKTAPE_DEFINE_Exact BACKTAPE_DEFINE_Real
 #define BACKTAPE_DEFINE_Tunable(name) \
-  Tensor name(const Input& x, double p) { return unary(name##_formula, x, p); }
+  Tensor name(const DonatableInput& x, double p) { return unary(name##_formula, x, p); }
 
 // NOLINTBEGIN(bugprone-macro-parentheses): `read` is a name
 #define BACKTAPE_UNARY(name, domain, read, value, gradient)                                                      \

@@ -9,15 +9,18 @@
 namespace backtape::nn {
 
 /// A layer that calls an op.
-template <class Self, Tensor (*kFunction)(const Input&)>
+template <class Self, Tensor (*kFunction)(const DonatableInput&)>
 struct Activation : BuiltInLayer<Self> {
   BACKTAPE_OUT_OF_LINE Activation() = default;
   BACKTAPE_LAYER_BASE(Activation)
   Tensor forward(const Tensor& x) const { return kFunction(x); }
+
+ private:
+  Module::ElementwiseOp elementwise_op() const override { return typeid(*this) == typeid(Self) ? kFunction : nullptr; }
 };
 
 /// An activation with one setting.
-template <class Self, class Setting, Tensor (*kFunction)(const Input&, Setting)>
+template <class Self, class Setting, auto kFunction>
 class TunedActivation : public BuiltInLayer<Self> {
  public:
   BACKTAPE_OUT_OF_LINE explicit TunedActivation(Setting setting) : BuiltInLayer<Self>(setting), setting_(setting) {}

@@ -15,7 +15,7 @@ Tensor Sequential::forward(const Input& x, int64_t index) { return call_child(ch
 
 Tensor Sequential::forward(const Input& x) {
   Tensor value = children().empty() ? Tensor(x) : call_child(*children()[0], x);
-  for (size_t i = 1; i < children().size(); ++i) value = call_child(*children()[i], {value, x.where});
+  for (size_t i = 1; i < children().size(); ++i) value = donate_to_child(*children()[i], std::move(value), x.where);
   return value;
 }
 

@@ -61,7 +61,8 @@ TEST(Kernels, PowersFollowTheCLibrary) {
 
 TEST(Kernels, SineAndCosineStayAccurateNearTheirZeros) {
   const Tensor x = (arange(1, 7000).to(kFloat64) * (std::numbers::pi / 2)).to(kFloat32);
-  for (const auto function : {static_cast<Tensor (*)(const Input&)>(sin), static_cast<Tensor (*)(const Input&)>(cos)}) {
+  for (const auto function :
+       {static_cast<Tensor (*)(const DonatableInput&)>(sin), static_cast<Tensor (*)(const DonatableInput&)>(cos)}) {
     EXPECT_LT(amax(abs(function(x) / function(x.to(kFloat64)) - 1)).item(), 1e-6);
   }
 }

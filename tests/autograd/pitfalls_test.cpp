@@ -85,7 +85,7 @@ TEST(Pitfalls, AConfidentRowKeepsItsTinyGradient) {
 }
 
 TEST(Pitfalls, ElementaryFunctionsFollowTheCLibraryOverTheirWholeRange) {
-  using Pair = std::pair<Tensor (*)(const Input&), double (*)(double)>;
+  using Pair = std::pair<Tensor (*)(const DonatableInput&), double (*)(double)>;
   for (const DType type : {kFloat32, kFloat64}) {
     const Tensor sizes =
         cat({tensor({0.0, 1e-310, 1e-40, 0.999, 1.0, 87.5, 88.7, 103.0, 709.0, 740.0, 1e300, INFINITY, NAN}, kFloat64),

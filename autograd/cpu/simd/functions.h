@@ -26,12 +26,42 @@ HWY_INLINE Pack<T> through_eigen(Pack<T> x, Function function) {
 }
 
 template <class T>
-[[gnu::noinline, gnu::cold]] Pack<T> through_libm(Pack<T> x, double (*function)(double)) {
+[[gnu::noinline]] Pack<T> through_libm(Pack<T> x, double (*function)(double)) {
   T lanes[Pack<T>::kLanes];
   x.store(lanes);
   for (T& lane : lanes) lane = static_cast<T>(function(lane));
   return Pack<T>::load(lanes);
 }
+
+// BACKTAPE_FROM_LIBM(name) defines libm_name on Packs. Recent glibc has vector forms of these functions for x86.
+#if defined(__x86_64__) && defined(__GLIBC__) && __GLIBC__ * 100 + __GLIBC_MINOR__ >= 235 && HWY_TARGET <= HWY_SSSE3
+#if HWY_TARGET <= HWY_AVX3
+#define BACKTAPE_FLOATS "_ZGVeN16"
+#define BACKTAPE_DOUBLES "_ZGVeN8"
+#elif HWY_TARGET == HWY_AVX2
+#define BACKTAPE_FLOATS "_ZGVdN8"
+#define BACKTAPE_DOUBLES "_ZGVdN4"
+#else
+#define BACKTAPE_FLOATS "_ZGVbN4"
+#define BACKTAPE_DOUBLES "_ZGVbN2"
+#endif
+using Floats = decltype(Pack<float>().raw.raw);
+using Doubles = decltype(Pack<double>().raw.raw);
+#define BACKTAPE_FROM_LIBM(name)                                      \
+  Floats vector_##name(Floats x) asm(BACKTAPE_FLOATS "v_" #name "f"); \
+  Doubles vector_##name(Doubles x) asm(BACKTAPE_DOUBLES "v_" #name);  \
+  template <class T>                                                  \
+  HWY_INLINE Pack<T> libm_##name(Pack<T> x) {                         \
+    return typename Pack<T>::Vector{vector_##name(x.raw.raw)};        \
+  }
+#else
+#define BACKTAPE_FROM_LIBM(name)              \
+  template <class T>                          \
+  HWY_INLINE Pack<T> libm_##name(Pack<T> x) { \
+    return through_libm(x, ::name);           \
+  }
+#endif
+BACKTAPE_FROM_LIBM(erf)
 
 /// `quick` in the lanes that are `ordinary`, and `exact(x)` in the others.
 template <class T>
@@ -124,10 +154,11 @@ HWY_INLINE Pack<T> tanh(Pack<T> x) {
 
 template <class T>
 HWY_INLINE Pack<T> erf(Pack<T> x) {
-  // Eigen's approximations fail where their products overflow or become subnormal. erf(6) rounds to 1.
-  const Pack<T> bounded = kIsSingle<T> ? x : where(abs(x) > 6, 6 * sign(x), x);
-  return where(abs(x) < 1e-20, x * M_2_SQRTPI,
-               within_one(through_eigen(bounded, [](const auto& a) { return a.erf(); })));
+  if constexpr (kIsSingle<T>) {
+    // Eigen's approximation fails where its products become subnormal.
+    return where(abs(x) < 1e-20, x * M_2_SQRTPI, within_one(through_eigen(x, [](const auto& a) { return a.erf(); })));
+  }
+  return libm_erf(x);
 }
 
 template <class T>
