@@ -11,8 +11,9 @@ endforeach()
 list(JOIN highway_version . highway_version)
 backtape_require(Highway 1.0.3 "${highway_version}")
 
-backtape_glob(sources *.cpp ops/*.cpp transforms/*.cpp compiler/*.cpp tools/*.cpp cpu/*.cpp)
-backtape_library(autograd ${sources})
+backtape_glob(sources *.cpp ops/*.cpp linalg/*.cpp transforms/*.cpp compiler/*.cpp tools/*.cpp cpu/*.cpp)
+list(FILTER sources EXCLUDE REGEX cpu/spectral.cpp)
+backtape_library(autograd ${sources} $<TARGET_OBJECTS:backtape_spectral>)
 target_link_libraries(backtape_autograd PUBLIC fmt::fmt PRIVATE Threads::Threads)
 if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND NOT BACKTAPE_SANITIZE)
   # Joined files build in half the time, but GCC inlines less in them. So the code of small ops stays apart.
@@ -23,9 +24,20 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND NOT BACKTAPE_SANITIZE)
   endfunction()
   backtape_join(compiler compiler/*.cpp)
   backtape_join(transforms transforms/*.cpp tools/*.cpp batching.cpp custom_op.cpp kinds.cpp print.cpp rule_audit.cpp shard.cpp)
-  backtape_join(layers ops/attention.cpp ops/convolution.cpp ops/normalization.cpp ops/pooling.cpp ops/recurrence.cpp ops/window.cpp)
+  backtape_join(layers ops/attention.cpp ops/convolution.cpp ops/normalization.cpp ops/pooling.cpp ops/recurrence.cpp
+                       ops/resampling.cpp ops/window.cpp)
+  backtape_join(linalg linalg/*.cpp cpu/factorizations.cpp)
+  backtape_join(composed ops/diagonals.cpp ops/einsum.cpp ops/functions.cpp ops/methods.cpp ops/products.cpp ops/repeating.cpp
+                         ops/scans.cpp ops/scatter.cpp)
   backtape_join(ordering ops/gather.cpp ops/joining.cpp ops/random.cpp ops/ranking.cpp ops/vector_norms.cpp)
 endif()
+
+add_library(backtape_spectral OBJECT cpu/spectral.cpp)
+target_compile_features(backtape_spectral PRIVATE cxx_std_20)
+target_include_directories(backtape_spectral PRIVATE ${BACKTAPE_INCLUDE_DIRS})
+# It is all Eigen's code, which would take minutes to compile with sanitizers or debugging information.
+backtape_vectorize(backtape_spectral backtape_eigen_spectral -O2 -g0 -fno-sanitize=all)
+set_target_properties(backtape_spectral PROPERTIES POSITION_INDEPENDENT_CODE ON UNITY_BUILD OFF)
 
 # Compiles cpu/simd for one instruction set.
 function(backtape_kernels isa)

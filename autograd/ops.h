@@ -6,6 +6,7 @@
 #include <backtape/autograd/ops/arithmetic.h>
 #include <backtape/autograd/ops/attention.h>
 #include <backtape/autograd/ops/convolution.h>
+#include <backtape/autograd/ops/diagonals.h>
 #include <backtape/autograd/ops/factories.h>
 #include <backtape/autograd/ops/gather.h>
 #include <backtape/autograd/ops/indexing.h>
@@ -19,6 +20,7 @@
 #include <backtape/autograd/ops/ranking.h>
 #include <backtape/autograd/ops/recurrence.h>
 #include <backtape/autograd/ops/reductions.h>
+#include <backtape/autograd/ops/resampling.h>
 #include <backtape/autograd/ops/softmax.h>
 #include <backtape/autograd/ops/unary.h>
 #include <backtape/autograd/ops/update.h>

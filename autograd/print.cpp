@@ -96,4 +96,7 @@ std::string to_string(const Tensor& tensor) {
 
 std::ostream& operator<<(std::ostream& stream, const Tensor& tensor) { return stream << to_string(tensor); }
 
+std::ostream& operator<<(std::ostream& stream, const Shape& shape) { return stream << to_string(shape); }
+std::ostream& operator<<(std::ostream& stream, DType type) { return stream << to_string(type); }
+
 }  // namespace backtape

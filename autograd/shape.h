@@ -4,6 +4,7 @@
 #include <backtape/autograd/error.h>
 
 #include <cstddef>
+#include <iosfwd>
 #include <span>
 #include <string>
 
@@ -35,6 +36,17 @@ class Flag {
 
  private:
   bool value_;
+};
+
+/// An argument that takes a vector, an array or items in braces, without a copy.
+template <class T>
+class ArrayRef : public std::span<const T> {
+ public:
+  ArrayRef(std::initializer_list<T> items) : std::span<const T>(items.begin(), items.size()) {}
+  template <std::convertible_to<std::span<const T>> Range>
+  ArrayRef(const Range& items) : std::span<const T>(items) {}
+  template <std::contiguous_iterator Iterator>
+  ArrayRef(Iterator first, Iterator end) : std::span<const T>(first, end) {}
 };
 
 /// A short list of sizes, strides or axes, held inline. A negative index counts from the end.
@@ -111,6 +123,8 @@ class Shape {
 
 /// "[2, 3]".
 std::string to_string(const Shape& shape);
+std::ostream& operator<<(std::ostream& stream, const Shape& shape);
+std::ostream& operator<<(std::ostream& stream, DType type);
 
 /// The shape of the result when NumPy's rules broadcast `a` against `b`.
 Shape broadcast_shapes(const Shape& a, const Shape& b);

@@ -7,6 +7,7 @@
 #include <initializer_list>
 #include <iosfwd>
 #include <memory>
+#include <optional>
 #include <span>
 #include <typeinfo>
 #include <vector>
@@ -14,9 +15,27 @@
 namespace backtape {
 
 class Index;
+class Indexed;
 class Operand;
 class Registered;
 class Tensor;
+class ViewIndex;
+
+// What the methods take and give.
+template <class T>
+class PerAxis;
+enum class PadMode : std::uint8_t;
+enum class ScatterReduction : std::uint8_t;
+struct AttentionOptions;
+struct BatchNormStep;
+struct ConvOptions;
+struct ConvTransposeOptions;
+struct InterpolateOptions;
+struct PoolOptions;
+struct ScatterOptions;
+struct SearchOptions;
+struct ValuesAndIndices;
+struct VarianceOptions;
 
 using Tensors = std::vector<Tensor>;
 
@@ -60,6 +79,15 @@ class HookHandle {
 /// How `Tensor::backward` runs.
 struct BackwardOptions {
   bool retain_graph = false;  ///< Keep the saved values, for another backward pass.
+};
+
+/// The first of several sizes or axes that are written without braces. It notes the caller's line.
+struct FirstSize {
+  template <std::convertible_to<Integer> T>
+  FirstSize(T size, Location caller = Location::current()) : value(Integer(size)), where(caller) {}
+
+  int64_t value;
+  Location where;
 };
 
 /// A handle to an N-dimensional array and its history. Copies share both; `clone` does not.
@@ -178,27 +206,59 @@ class Tensor {
   /// The same for any shape, given the gradient that arrives from above.
   void backward(const Tensor& upstream, BackwardOptions options = {}, Location where = Location::current()) const;
 
-  // These call the free functions of the same names, in ops/views.h.
-  Tensor reshape(const Shape& sizes, Location where = Location::current()) const;
-  Tensor flatten(Axis first = 0, Axis last = -1, Location where = Location::current()) const;
-  Tensor transpose(Axis a, Axis b, Location where = Location::current()) const;
-  Tensor mT(Location where = Location::current()) const;
-  Tensor permute(const Shape& axes, Location where = Location::current()) const;
-  Tensor squeeze(Axis axis, Location where = Location::current()) const;
-  Tensor unsqueeze(Axis axis, Location where = Location::current()) const;
-  Tensor expand(const Shape& sizes, Location where = Location::current()) const;
-  Tensor contiguous(Location where = Location::current()) const;
-  Tensor clone(Location where = Location::current()) const;
-  Tensor to(DType type, Location where = Location::current()) const;
+  // Each op whose first argument is a tensor is also a method.
+#define BACKTAPE_OR(value) = value  // NOLINT(bugprone-macro-parentheses)
+#define BACKTAPE_BEFORE_A_COMMA(...) __VA_ARGS__ __VA_OPT__(, )
+#define BACKTAPE_METHOD(Result, name, parameters, names) \
+  Result name(BACKTAPE_BEFORE_A_COMMA parameters Location caller = Location::current()) const;
+#include <backtape/autograd/ops/methods.inc>
+
+  /// The last two axes swapped, and the same for at most two axes.
+  Tensor mT(Location caller = Location::current()) const;
+  Tensor t(Location caller = Location::current()) const;
+  /// These have PyTorch's order of arguments, or its names for the functions of `linalg`.
+  Tensor where(const Tensor& condition, const Operand& other) const;
+  Tensor polygamma(Integer n, Location caller = Location::current()) const;
+  Tensor inverse(Location caller = Location::current()) const;
+  Tensor det(Location caller = Location::current()) const;
+  Tensor cholesky(Location caller = Location::current()) const;
+  Tensor matrix_exp(Location caller = Location::current()) const;
+  /// The same as `reshape`, since weights and images are often not row-major.
+  Tensor view(const Shape& sizes, Location caller = Location::current()) const { return reshape(sizes, caller); }
+
+  // `x.reshape(2, -1)` for `x.reshape({2, -1})`.
+#define BACKTAPE_WITHOUT_BRACES(name)                               \
+  template <std::integral Second, std::integral... Rest>            \
+  Tensor name(FirstSize first, Second second, Rest... rest) const { \
+    return name(Shape(first.value, second, rest...), first.where);  \
+  }
+  BACKTAPE_WITHOUT_BRACES(reshape)
+  BACKTAPE_WITHOUT_BRACES(view)
+  BACKTAPE_WITHOUT_BRACES(permute)
+  BACKTAPE_WITHOUT_BRACES(expand)
+  BACKTAPE_WITHOUT_BRACES(flip)
+  BACKTAPE_WITHOUT_BRACES(repeat)
+  BACKTAPE_WITHOUT_BRACES(tile)
+#undef BACKTAPE_WITHOUT_BRACES
+
   /// The bytes of a contiguous vector, as one of another type, without a copy or a history.
   Tensor view(DType type) const;
 
   /// `x[1]`, `x[Slice(0, 8, 2)]`, `x[mask]`, `x[{Ellipsis, 0}]`: see ops/indexing.h.
-  Tensor operator[](const Index& index) const&;
-  Tensor operator[](std::initializer_list<Index> indices) const&;
+  Tensor operator[](const ViewIndex& index) const&;
+  Tensor operator[](std::initializer_list<ViewIndex> indices) const&;
+  // As templates, these are chosen only if some index is a tensor.
+  template <class = void>
+  Indexed operator[](const Index& index) const&;
+  template <class = void>
+  Indexed operator[](std::initializer_list<Index> indices) const&;
   // A temporary hands its elements over, so that `x[rows][0] = 1` can tell that the change would be lost.
-  Tensor operator[](const Index& index) &&;
-  Tensor operator[](std::initializer_list<Index> indices) &&;
+  Tensor operator[](const ViewIndex& index) &&;
+  Tensor operator[](std::initializer_list<ViewIndex> indices) &&;
+  template <class = void>
+  Indexed operator[](const Index& index) &&;
+  template <class = void>
+  Indexed operator[](std::initializer_list<Index> indices) &&;
 
   // Changes in place, which return this tensor. `+=` and its kin are in ops/inplace.h.
   Tensor copy_(const Operand& values) const&;
@@ -291,5 +351,5 @@ std::ostream& operator<<(std::ostream& stream, const Tensor& tensor);
 
 }  // namespace backtape
 
-template <>
-struct fmt::formatter<backtape::Tensor> : backtape::detail::ToStringFormatter {};
+template <std::derived_from<backtape::Tensor> T>
+struct fmt::formatter<T> : backtape::detail::ToStringFormatter {};

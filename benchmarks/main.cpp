@@ -56,8 +56,8 @@ int run(int argc, char** argv) {
       ->delimiter(',')
       ->check(CLI::IsMember({"contiguous", "transposed"}));
   program.add_option_function<int>("--threads", bt::set_num_threads);
-  program.add_option("--group", group, "Time layers, workloads, models or compiled programs instead")
-      ->check(CLI::IsMember({"op", "layer", "workload", "model", "program"}));
+  program.add_option("--group", group, "Time layers, workloads, models, compiled programs or decompositions instead")
+      ->check(CLI::IsMember({"op", "layer", "workload", "model", "program", "linalg"}));
   program
       .add_option("--simulate", workloads::simulated_threads(), "Show what limits a training step on so many threads")
       ->delimiter(',');

@@ -1,4 +1,5 @@
-#include <backtape/autograd/ops/random.h>
+#include <backtape/autograd/linalg.h>
+#include <backtape/autograd/ops.h>
 #include <backtape/nn/init.h>
 
 #include <cmath>
@@ -34,6 +35,24 @@ void uniform_(const Tensor& tensor, double low, double high) {
 
 void normal_(const Tensor& tensor, double mean, double deviation) {
   tensor.detach().copy_(normal(mean, deviation, tensor.shape(), tensor.dtype()));
+}
+
+void trunc_normal_(const Tensor& tensor, double mean, double deviation, double low, double high) {
+  const auto share_below = [&](double value) { return std::erf((value - mean) / deviation / std::numbers::sqrt2); };
+  require(deviation > 0 && share_below(high) - share_below(low) > 1e-12,
+          "trunc_normal_: [{}, {}] holds next to nothing of a distribution about {} with a deviation of {}", low, high,
+          mean, deviation);
+  const Tensor shares = uniform(share_below(low), share_below(high), tensor.shape(), kFloat64);
+  tensor.detach().copy_(clamp(mean + deviation * std::numbers::sqrt2 * erfinv(shares), low, high));
+}
+
+void orthogonal_(const Tensor& weight, double gain) {
+  const bool is_wide = fan(weight, 0) > static_cast<double>(weight.size(0));
+  const Tensor noise = randn(weight.shape(), weight.dtype()).flatten(1);
+  const auto [q, r] = linalg::qr(is_wide ? noise.mT() : noise);
+  // With a positive diagonal in R, every Q is as likely as any other.
+  const Tensor fair = q * where(diagonal(r) < 0, -1, 1) * gain;
+  weight.detach().copy_((is_wide ? fair.mT() : fair).reshape(weight.shape()));
 }
 
 void xavier_uniform_(const Tensor& weight, double gain) {

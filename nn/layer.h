@@ -103,7 +103,8 @@ class Layer : public Module {
     Self& self = static_cast<Self&>(*this);
     // A reference to an argument would not outlast this call.
     using Result = decltype(self.forward(std::forward<Args>(arguments)...));
-    using Returned = std::conditional_t<std::same_as<Result, const Tensor&>, Tensor, Result>;
+    using Returned =
+        std::conditional_t<std::same_as<Result, const Tensor&> || std::same_as<Result, Indexed>, Tensor, Result>;
     try {
       if (successor_ != nullptr || !forward_hooks_.empty()) [[unlikely]] {
         if constexpr (std::same_as<Returned, Tensor> && internal::starts_with_tensor<Args...>) {

@@ -17,6 +17,8 @@ void require_floats(const Tensor& x) {
 /// several processes divide it.
 Tensor reduced(const Tensor& losses, Reduction reduction, const Tensor& weights = {}) {
   if (reduction == Reduction::None) return losses;
+  if (reduction == Reduction::BatchMean)
+    return reduced(losses.dim() > 1 ? sum(losses.flatten(1), 1) : losses, Reduction::Mean);
   const bool is_divided = is_sharded(losses) && losses.requires_grad();
   if (!is_divided && (reduction == Reduction::Sum || !weights.defined())) {
     return reduction == Reduction::Sum ? sum(losses) : mean(losses);
@@ -100,6 +102,7 @@ Tensor class_loss(const Tensor& x, const Tensor& target, bool are_logits, const 
   require(options.label_smoothing >= 0 && options.label_smoothing <= 1, "label smoothing must lie in [0, 1], and is {}",
           options.label_smoothing);
   require(x.dim() > 0, "scores of shape [] have no axis of classes");
+  require(options.reduction != Reduction::BatchMean, "a class loss has no BatchMean; use Mean");
   const int64_t axis = x.dim() == 1 ? 0 : 1;
   const Shape examples = x.shape().without(axis);
   const bool soft = is_floating(target.dtype());
@@ -143,6 +146,40 @@ Tensor binary_cross_entropy_with_logits(const Input& logits, const Tensor& targe
   const Tensor losses = times(positive, softplus(-logits)) + times(1 - y, softplus(logits));
   return reduced(options.weight.defined() ? times(options.weight.to(y.dtype()).expand(y.shape()), losses) : losses,
                  options.reduction);
+}
+
+Tensor binary_cross_entropy(const Input& probabilities, const Tensor& target, const WeightedLossOptions& options) {
+  const OpScope scope("binary_cross_entropy", probabilities.where);
+  const Tensor y = matching(probabilities, target);
+  const Tensor& p = probabilities;
+  Tensor log_p = log(p);
+  Tensor log_rest = log1p(-p);
+  if (is_transforming() || !all_finite(log_p + log_rest)) {
+    check_all(p >= 0 && p <= 1, "a probability is outside [0, 1]; for logits, use binary_cross_entropy_with_logits");
+    log_p = where(p == 0, -100, log(where(p == 0, 1, p)));
+    log_rest = where(p == 1, -100, log1p(where(p == 1, 0, -p)));
+  }
+  if (p.dtype() == kFloat64) log_p = clamp(log_p, -100);  // no ordinary float32 is so small
+  const Tensor losses = (y - 1) * log_rest - y * log_p;
+  return reduced(options.weight.defined() ? options.weight.to(y.dtype()).expand(y.shape()) * losses : losses,
+                 options.reduction);
+}
+
+Tensor kl_div(const Input& log_probabilities, const Tensor& target, const KLDivOptions& options) {
+  const OpScope scope("kl_div", log_probabilities.where);
+  const Tensor given = matching(log_probabilities, target);
+  const Tensor p = options.log_target ? exp(given) : given;
+  Tensor ratios = (options.log_target ? given : log(given)) - log_probabilities;
+  if (!is_known_finite(ratios))
+    ratios = where(p == 0, 0, (options.log_target ? given : log(where(p == 0, 1, p))) - log_probabilities);
+  return reduced(p * std::move(ratios), options.reduction);
+}
+
+Tensor smooth_l1_loss(const Input& prediction, const Tensor& target, const SmoothL1Options& options) {
+  const OpScope scope("smooth_l1_loss", prediction.where);
+  require(options.beta >= 0, "beta must not be negative, and is {}", options.beta);
+  if (options.beta == 0) return l1_loss(prediction, target, {options.reduction});
+  return huber_loss(prediction, target, {options.reduction, options.beta}) / options.beta;
 }
 
 Tensor mse_loss(const Input& prediction, const Tensor& target, const LossOptions& options) {

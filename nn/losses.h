@@ -2,12 +2,15 @@
 
 // PyTorch's losses, as functions and as modules.
 
+#include <backtape/autograd/ops/reductions.h>
 #include <backtape/nn/layer.h>
 
 namespace backtape::nn {
 
-/// What becomes of the examples' losses.
-enum class Reduction : std::uint8_t { None, Sum, Mean };
+/// What becomes of the examples' losses. BatchMean divides their sum by the size of the first axis.
+enum class Reduction : std::uint8_t { None, Sum, Mean, BatchMean };
+
+using backtape::cosine_similarity, backtape::normalize;
 
 /// For `cross_entropy` and `nll_loss`.
 struct ClassLossOptions {
@@ -33,6 +36,22 @@ struct BinaryLossOptions {
 Tensor binary_cross_entropy_with_logits(const Input& logits, const Tensor& target,
                                         const BinaryLossOptions& options = {});
 
+/// For `binary_cross_entropy`.
+struct WeightedLossOptions {
+  Tensor weight{};  ///< Broadcast over the elements.
+  Reduction reduction = Reduction::Mean;
+};
+/// The same for probabilities, whose logarithms count as −100 at the least.
+Tensor binary_cross_entropy(const Input& probabilities, const Tensor& target, const WeightedLossOptions& options = {});
+
+/// For `kl_div`. BatchMean gives the divergence for each example, as it is defined.
+struct KLDivOptions {
+  Reduction reduction = Reduction::Mean;
+  bool log_target = false;
+};
+/// target · (log target − log_probabilities), which is 0 where the target is.
+Tensor kl_div(const Input& log_probabilities, const Tensor& target, const KLDivOptions& options = {});
+
 /// For `mse_loss` and `l1_loss`.
 struct LossOptions {
   Reduction reduction = Reduction::Mean;
@@ -48,6 +67,14 @@ struct HuberOptions {
 };
 /// Half the squared error where that is small, and a straight line beyond.
 Tensor huber_loss(const Input& prediction, const Tensor& target, const HuberOptions& options = {});
+
+/// For `smooth_l1_loss`.
+struct SmoothL1Options {
+  Reduction reduction = Reduction::Mean;
+  double beta = 1;
+};
+/// The Huber loss with a delta of beta, divided by that.
+Tensor smooth_l1_loss(const Input& prediction, const Tensor& target, const SmoothL1Options& options = {});
 
 /// For `multi_margin_loss`.
 struct MarginOptions {
@@ -80,6 +107,9 @@ class Loss : public BuiltInLayer<Self> {
 struct CrossEntropy : Loss<CrossEntropy, ClassLossOptions, cross_entropy> { using Loss::Loss; };
 struct NLLLoss : Loss<NLLLoss, ClassLossOptions, nll_loss> { using Loss::Loss; };
 struct BCEWithLogitsLoss : Loss<BCEWithLogitsLoss, BinaryLossOptions, binary_cross_entropy_with_logits> { using Loss::Loss; };
+struct BCELoss : Loss<BCELoss, WeightedLossOptions, binary_cross_entropy> { using Loss::Loss; };
+struct KLDivLoss : Loss<KLDivLoss, KLDivOptions, kl_div> { using Loss::Loss; };
+struct SmoothL1Loss : Loss<SmoothL1Loss, SmoothL1Options, smooth_l1_loss> { using Loss::Loss; };
 struct MSELoss : Loss<MSELoss, LossOptions, mse_loss> { using Loss::Loss; };
 struct L1Loss : Loss<L1Loss, LossOptions, l1_loss> { using Loss::Loss; };
 struct HuberLoss : Loss<HuberLoss, HuberOptions, huber_loss> { using Loss::Loss; };

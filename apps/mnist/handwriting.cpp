@@ -30,7 +30,7 @@ Tensor extended(Tensor plane, int64_t by) {
 }
 
 /// Pools over every whole square of the given reach, one axis at a time.
-Tensor slide(Tensor (*pool)(const Input&, int64_t, const PoolOptions&), const Tensor& plane, int64_t reach) {
+Tensor slide(Tensor (*pool)(const Input&, SpatialSize, const PoolOptions&), const Tensor& plane, int64_t reach) {
   return pool(pool(plane, 2 * reach + 1, {.stride = 1}).mT(), 2 * reach + 1, {.stride = 1}).mT();
 }
 

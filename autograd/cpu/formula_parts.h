@@ -45,4 +45,17 @@ template <class V>
   return 0.5 * (1 + gate + where(x * x < 1e4, bend, 0));
 }
 
+/// tanh(softplus(x)), with one exponential.
+template <class V>
+[[gnu::always_inline]] inline V mish_gate(const V& x) {
+  const V power = exp(where(x > 20, 20, x));
+  const V grown = power * (power + 2);
+  return grown / (grown + 2);
+}
+
+template <class V>
+[[gnu::always_inline]] inline V mish_slope(const V& x, const V& gate) {
+  return gate + where(x > 20, 0, x) * (1 - gate * gate) * sigmoid(x);
+}
+
 }  // namespace backtape::formula

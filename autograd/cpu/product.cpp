@@ -73,7 +73,8 @@ bool multiply_by_column(DType type, const Product& p) {
                   .a = p.b.transposed(),
                   .b = p.a.transposed(),
                   .c = {p.c.data, p.m},
-                  .accumulates = p.accumulates});
+                  .accumulates = p.accumulates,
+                  .subtracts = p.subtracts});
   return true;
 }
 

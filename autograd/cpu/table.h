@@ -16,8 +16,12 @@ enum class Unary : std::uint8_t {
   Count
 };
 
-enum class Binary : std::uint8_t { Add, Sub, Mul, Div, Pow, Minimum, Maximum, Eq, Ne, Lt, Le, Count };
-enum class Reduction : std::uint8_t { Sum, SumOfSquares, Min, Max, Count };
+// clang-format off
+enum class Binary : std::uint8_t {
+  Add, Sub, Mul, Div, Eq, Ne, Lt, Le, Pow, Minimum, Maximum, Atan2, Fmod, Remainder, LogAddExp, Count
+};
+// clang-format on
+enum class Reduction : std::uint8_t { Sum, SumOfSquares, Product, Min, Max, Count };
 
 /// The reduction that joins the results of another's parts.
 constexpr Reduction of_parts(Reduction first) { return first == Reduction::SumOfSquares ? Reduction::Sum : first; }
@@ -49,17 +53,16 @@ struct Product {
   bool accumulates = false;  // adds to c, in place of the bias
   /// If set, b is packed: panels of `panel_width` columns, filled up with zeros, start so many elements apart.
   int64_t panel_step = 0;
+  bool subtracts = false;  // takes the product from c or the bias
 };
 
-/// A window that slides over images whose channels are last in memory. Each pair is (down, across).
+/// A window that slides over volumes whose channels are last in memory. An image has a depth of 1.
 struct Window {
+  struct Axis {
+    int64_t size = 1, result = 1, kernel = 1, stride = 1, padding = 0, dilation = 1;
+  };
   int64_t channels;
-  int64_t image[2];
-  int64_t result[2];
-  int64_t kernel[2];
-  int64_t stride[2];
-  int64_t padding[2];
-  int64_t dilation[2];
+  Axis axes[3];
 };
 
 /// Rows of `width` elements, at `offsets` from `data`.
@@ -83,6 +86,7 @@ struct Normalization {
   const void* grad_scale = nullptr;
   void* sums = nullptr;  // [2, columns]
   double eps = 0;
+  bool is_centred = true;  // unlike an RMS norm
 };
 
 /// The linear maps of Winograd's F(2 × 2, 3 × 3): to its 16 positions from a patch of 4 × 4 inputs, 3 × 3 weights or 2
@@ -150,9 +154,8 @@ enum class Opcode : std::uint8_t {
 
 constexpr Opcode opcode_of(Binary op) {
   using enum Opcode;
-  constexpr Opcode kInOrder[] = {Add, Sub, Mul, Div, Call, Call, Call, Eq, Ne, Lt, Le};
-  static_assert(sizeof(kInOrder) == static_cast<std::size_t>(Binary::Count));
-  return kInOrder[static_cast<int>(op)];
+  constexpr Opcode kInOrder[] = {Add, Sub, Mul, Div, Eq, Ne, Lt, Le};
+  return op <= Binary::Le ? kInOrder[static_cast<int>(op)] : Call;
 }
 
 /// Each register has this many lanes. A single number fills them all, and a truth value is 0 or 1.
@@ -181,6 +184,8 @@ struct ChainOperand {
   void* data;
   bool is_single;
 };
+
+inline constexpr int64_t kMostSubstituted = 12;
 
 /// An array indexed by an enumeration.
 template <class Key, class Value, int kCount = static_cast<int>(Key::Count)>
@@ -234,6 +239,14 @@ struct Kernels {
   Normalize layer_norm_gradient = nullptr;  // out for x, and sums for scale and shift
   Normalize column_moments = nullptr;       // sums = Σ g · (x − mean) and Σ g, where g is grad, or else x − mean
   Normalize column_affine = nullptr;        // out = (x − mean) · scale + shift, plus grad · grad_scale if set
+
+  // The unblocked steps of factorizations, in place, on column-major blocks whose columns lie `stride` apart.
+  /// Of the lower triangle. It returns false if a pivot is not positive.
+  bool (*cholesky)(int64_t size, void* a, int64_t stride) = nullptr;
+  void (*lu)(int64_t rows, int64_t columns, void* a, int64_t stride, int* swaps) = nullptr;
+  void (*householder)(int64_t rows, int64_t columns, void* a, int64_t stride, void* factors) = nullptr;
+  /// Solves a x = b for a lower triangle of at most kMostSubstituted rows. b's columns are adjacent.
+  void (*substitute)(int64_t size, int64_t columns, Block a, bool has_unit_diagonal, Block b) = nullptr;
 
   EnumArray<Cell, void (*)(const CellStep& step)> cell;
   EnumArray<Cell, void (*)(const CellStep& step)> cell_gradient;

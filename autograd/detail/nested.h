@@ -18,21 +18,26 @@ struct AnyMember {
   operator T() const;
 };
 
-/// A struct of two members, such as ValueAnd or ValuesAndIndices.
-template <class T>
-concept Couple = std::is_aggregate_v<T> && requires { T{AnyMember(), AnyMember()}; } &&
-                 !requires { T{AnyMember(), AnyMember(), AnyMember()}; };
+/// A struct of so many members, such as ValueAnd or linalg::SVD.
+template <class T, class... Each>
+concept HasMembers = std::is_aggregate_v<T> && requires { T{Each()...}; } && !requires { T{Each()..., AnyMember()}; };
 
 template <class T>
 void for_each_tensor(T& value, const auto& visit) {
   if constexpr (std::same_as<T, Tensor>) {
     visit(value);
+  } else if constexpr (std::same_as<T, Indexed>) {
+    visit(value = Tensor(value));  // which lets go of what it was taken from
   } else if constexpr (kIsVector<T>) {
     for (auto& item : value) for_each_tensor(item, visit);
   } else if constexpr (requires { std::tuple_size<T>::value; }) {
     std::apply([&](auto&... item) { (for_each_tensor(item, visit), ...); }, value);
+  } else if constexpr (HasMembers<T, AnyMember, AnyMember, AnyMember>) {
+    auto& [first, second, third] = value;
+    for_each_tensor(first, visit), for_each_tensor(second, visit), for_each_tensor(third, visit);
   } else {
-    static_assert(Couple<T>, "a transformed function must give a Tensor, or a vector, array, tuple or pair of them");
+    static_assert(HasMembers<T, AnyMember, AnyMember>,
+                  "a transformed function must give a Tensor, or a vector, array, tuple or pair of them");
     auto& [first, second] = value;
     for_each_tensor(first, visit), for_each_tensor(second, visit);
   }

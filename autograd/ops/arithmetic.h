@@ -28,7 +28,23 @@ Tensor maximum(const Operand& a, const Operand& b);
 /// Limits x to [low, high]; either bound may be `{}`. The gradient passes at the bounds.
 Tensor clamp(const Input& x, std::optional<Scalar> low, std::optional<Scalar> high = {});
 
+/// The same with bounds that are tensors. Where they cross, the upper one wins.
+Tensor clamp(const Input& x, const Tensor& low, const Tensor& high = {});
+
+/// What is left of a after whole multiples of b: with b's sign, and with a's. An integer b must not be 0.
+Tensor remainder(const Operand& a, const Operand& b);
+Tensor fmod(const Operand& a, const Operand& b);
+/// The angle of the point (x, y). Its gradient at the origin is 0.
+Tensor atan2(const Operand& y, const Operand& x);
+/// log(exp(a) + exp(b)), without overflow.
+Tensor logaddexp(const Operand& a, const Operand& b);
+/// x log(y), and 0 where x is.
+Tensor xlogy(const Operand& x, const Operand& y);
+/// start + weight (end − start), exact at both ends.
+Tensor lerp(const Input& start, const Tensor& end, const Operand& weight);
+
 /// The same ops as operators.
+inline Tensor operator%(const Operand& a, const Operand& b) { return remainder(a, b); }
 inline Tensor operator+(const Operand& a, const Operand& b) { return add(a, b); }
 inline Tensor operator-(const Operand& a, const Operand& b) { return sub(a, b); }
 inline Tensor operator*(const Operand& a, const Operand& b) { return mul(a, b); }

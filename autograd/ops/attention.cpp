@@ -205,6 +205,20 @@ struct Attention {
   auto attributes() const { return std::tie(scale, causal); }
 };
 
+/// The heads of each group get an axis of their own, along which the keys and values broadcast.
+Tensor attend_in_groups(const Tensor& query, const Tensor& key, const Tensor& value, AttentionOptions options) {
+  require(std::min({query.dim(), key.dim(), value.dim()}) >= 3 && key.size(-3) > 0 && key.size(-3) == value.size(-3) &&
+              query.size(-3) % key.size(-3) == 0,
+          "the heads of a query of shape {} do not form groups for a key of {} and a value of {}", query.shape(),
+          key.shape(), value.shape());
+  const Shape groups = {key.size(-3), query.size(-3) / key.size(-3)};
+  Tensor& mask = options.attn_mask;
+  if (mask.defined() && mask.dim() >= 3) mask = mask.size(-3) == 1 ? mask.unsqueeze(-3) : mask.unflatten(-3, groups);
+  options.enable_gqa = false;
+  return scaled_dot_product_attention(query.unflatten(-3, groups), key.unsqueeze(-3), value.unsqueeze(-3), options)
+      .flatten(-4, -3);
+}
+
 }  // namespace
 
 Tensor scaled_dot_product_attention(const Input& query, const Tensor& key, const Tensor& value,
@@ -213,6 +227,7 @@ Tensor scaled_dot_product_attention(const Input& query, const Tensor& key, const
   require(std::min({query.dim(), key.dim(), value.dim()}) >= 2 && query.size(-1) == key.size(-1) &&
               key.size(-2) == value.size(-2),
           "a query of shape {}, a key of {} and a value of {} do not fit", query.shape(), key.shape(), value.shape());
+  if (options.enable_gqa) return attend_in_groups(query, key, value, options);
   require_same_floating(query, key);
   require_same_floating(query, value);
   const auto leading = [](const Tensor& x) { return x.shape().part(0, x.dim() - 2); };

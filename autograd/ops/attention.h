@@ -13,6 +13,7 @@ struct AttentionOptions {
   double dropout_p = 0;
   bool is_causal = false;         ///< Query i sees keys 0 to i.
   std::optional<double> scale{};  ///< By default, 1 / √width.
+  bool enable_gqa = false;        ///< Keys and values have fewer heads, on axis −3. Each serves a run of the query's.
 };
 
 /// softmax(query keyᵀ · scale) value, for [..., queries, width], [..., keys, width] and [..., keys, any].

@@ -25,15 +25,20 @@ class Convolution {
       : input_(input),
         weight_(weight),
         groups_(options.groups),
-        window_(window_over(input, {weight[2], weight[3]}, options.stride, options.padding, options.dilation)),
-        padded_{input[0], input[1], input[2] + 2 * options.padding.down, input[3] + 2 * options.padding.across} {}
+        depth_(weight.without(0).numel()),
+        window_(input, weight.part(2, weight.size()), options.stride, options.padding, options.dilation),
+        padded_(input) {
+    for (int64_t axis = 0; axis < window_.axes(); ++axis) padded_[2 + axis] += 2 * window_.padding[axis];
+  }
+
+  Shape result_shape() const { return images_of_size(input_[0], outputs(), window_.result); }
 
   Tensor result(const Tensor& x, const Tensor& weight, const Tensor& bias) const {
     const DType type = x.dtype();
     const Tensor images = padded(x);
     const Tensor factors = in_order(weight, weight_order());
     const Tensor addend = bias.defined() ? row_major(bias) : bias;
-    Tensor out = allocate_images({input_[0], outputs(), window_.result[0], window_.result[1]}, type);
+    Tensor out = allocate_images(result_shape(), type);
     const Offsets windows = window_offsets(input_[0], images.strides());
     const Offsets taps = tap_offsets(weight_[1], images.strides());
     if (is_depthwise()) {
@@ -66,7 +71,7 @@ class Convolution {
   Tensor weight_gradient(const Tensor& x, const Tensor& grad) const {
     const DType type = x.dtype();
     const Tensor images = padded(x);
-    const Tensor upstream = in_order(grad, channels_last());
+    const Tensor upstream = in_order(grad, channels_last(input_.size()));
     const Offsets windows = window_offsets(input_[0], images.strides());
     const Offsets taps = tap_offsets(weight_[1], images.strides());
     Tensor out = allocate(weight_, strides_in_order(weight_, weight_order()), type);
@@ -102,15 +107,15 @@ class Convolution {
   /// Each thread takes whole images, and adds their windows' gradients up a cacheful at a time.
   Tensor input_gradient(const Tensor& grad, const Tensor& weight) const {
     const DType type = grad.dtype();
-    const Tensor upstream = in_order(grad, channels_last());
-    const Tensor factors = in_order(weight, is_depthwise() ? weight_order() : channels_last());
+    const Tensor upstream = in_order(grad, channels_last(input_.size()));
+    const Tensor factors = in_order(weight, is_depthwise() ? weight_order() : channels_last(input_.size()));
     const Tensor out = allocate_images(padded_, type);
     const Offsets windows = window_offsets(1, out.strides());
     // Without gaps between the taps, a whole row of the kernel is one run.
-    const bool rows_are_runs = groups_ == 1 && window_.dilation[1] == 1 && !is_depthwise();
-    const int64_t run = is_depthwise() ? outputs() : weight_[1] * (rows_are_runs ? weight_[3] : 1);
+    const bool rows_are_runs = groups_ == 1 && window_.dilation.back() == 1 && !is_depthwise();
+    const int64_t run = is_depthwise() ? outputs() : weight_[1] * (rows_are_runs ? weight_.back() : 1);
     Offsets runs = tap_offsets(1, out.strides());
-    if (rows_are_runs) std::erase_if(runs, [&](int64_t offset) { return offset % (padded_[3] * input_[1]) != 0; });
+    if (rows_are_runs) std::erase_if(runs, [&](int64_t offset) { return offset % (padded_.back() * input_[1]) != 0; });
     const int64_t per_image = std::ssize(windows);
     const int64_t image_size = padded_.without(0).numel();
     const int64_t band = std::clamp<int64_t>(32768 / depth(), 48, 1024);
@@ -146,25 +151,27 @@ class Convolution {
   }
 
   bool suits_winograd(DType type) const {
-    const kernels::Window& w = window_;
-    const auto both_are = [](const int64_t(&pair)[2], int64_t value) { return pair[0] == value && pair[1] == value; };
-    return type == kFloat32 && groups_ == 1 && input_.numel() > 0 && both_are(w.kernel, 3) && both_are(w.stride, 1) &&
-           both_are(w.dilation, 1) && kernels::suits_winograd(input_[1], outputs(), w.result[0], w.result[1]);
+    const SlidingWindow& w = window_;
+    return type == kFloat32 && groups_ == 1 && input_.numel() > 0 && w.kernel == Shape(3, 3) &&
+           w.stride == Shape(1, 1) && w.dilation == Shape(1, 1) &&
+           kernels::suits_winograd(input_[1], outputs(), w.result[0], w.result[1]);
   }
 
   // The three products by Winograd's method, each with whether it is finite.
 
   std::pair<Tensor, bool> winograd_result(const Tensor& x, const Tensor& weight, const Tensor& bias) const {
-    const auto [images, factors] = std::pair(in_order(x, channels_last()), in_order(weight, weight_order()));
+    const auto [images, factors] =
+        std::pair(in_order(x, channels_last(input_.size())), in_order(weight, weight_order()));
     const Tensor addend = bias.defined() ? row_major(bias) : bias;
-    const Tensor out = allocate_images({input_[0], outputs(), window_.result[0], window_.result[1]}, kFloat32);
+    const Tensor out = allocate_images(result_shape(), kFloat32);
     return {out,
             kernels::winograd_convolve(images_of(images), {data<float>(factors), input_[1] * outputs(), outputs(), 1},
                                        bias.defined() ? data<float>(addend) : nullptr, images_of(out))};
   }
   /// It is the convolution with the weights turned over.
   std::pair<Tensor, bool> winograd_input_gradient(const Tensor& grad, const Tensor& weight) const {
-    const auto [upstream, factors] = std::pair(in_order(grad, channels_last()), in_order(weight, weight_order()));
+    const auto [upstream, factors] =
+        std::pair(in_order(grad, channels_last(input_.size())), in_order(weight, weight_order()));
     const Tensor out = allocate_images(input_, kFloat32);
     const int64_t tap_step = input_[1] * outputs();
     return {out, kernels::winograd_convolve(images_of(upstream),
@@ -172,37 +179,38 @@ class Convolution {
                                             images_of(out))};
   }
   std::pair<Tensor, bool> winograd_weight_gradient(const Tensor& x, const Tensor& grad) const {
-    const auto [images, upstream] = std::pair(in_order(x, channels_last()), in_order(grad, channels_last()));
+    const auto [images, upstream] =
+        std::pair(in_order(x, channels_last(input_.size())), in_order(grad, channels_last(input_.size())));
     const Tensor out = allocate(weight_, strides_in_order(weight_, weight_order()), kFloat32);
     return {out, kernels::winograd_weight_gradient(images_of(images), images_of(upstream), data<float>(out))};
   }
 
   /// The same on `times` as many images, or groups.
   Convolution with_images(int64_t times) const {
-    return {input_.with(0, times * input_[0]), weight_, options(groups_)};
+    Convolution larger = *this;
+    larger.input_[0] *= times, larger.padded_[0] *= times;
+    return larger;
   }
   Convolution with_groups(int64_t times) const {
-    return {input_.with(1, times * input_[1]), weight_.with(0, times * weight_[0]), options(times * groups_)};
+    Convolution larger = *this;
+    larger.input_[1] *= times, larger.padded_[1] *= times, larger.weight_[0] *= times, larger.groups_ *= times;
+    return larger;
   }
-  auto attributes() const { return std::tie(input_, weight_, window_.stride, window_.padding, window_.dilation); }
+  auto attributes() const { return std::tie(window_, groups_, input_, weight_); }
 
  private:
-  ConvOptions options(int64_t groups) const {
-    const kernels::Window& w = window_;
-    return {{w.stride[0], w.stride[1]}, {w.padding[0], w.padding[1]}, {w.dilation[0], w.dilation[1]}, groups};
-  }
-
   using Offsets = pool::Vector<int64_t>;
 
   Tensor inner_part(const Tensor& whole) const {
-    return alias(whole, input_, whole.strides(),
-                 window_.padding[0] * whole.strides()[2] + window_.padding[1] * whole.strides()[3]);
+    int64_t offset = 0;
+    for (int64_t axis = 0; axis < window_.axes(); ++axis) offset += window_.padding[axis] * whole.strides()[2 + axis];
+    return alias(whole, input_, whole.strides(), offset);
   }
 
   Tensor padded(const Tensor& x) const {
     // A kernel of one tap reads each element once, which would not repay a copy.
     if (padded_ == input_ && depth() == weight_[1] && !is_depthwise()) return x;
-    if (padded_ == input_) return in_order(x, channels_last());
+    if (padded_ == input_) return in_order(x, channels_last(input_.size()));
     Tensor whole = allocate_images(padded_, x.dtype());
     parallel_for(whole.nbytes(), whole.nbytes() / 16,
                  [&](int64_t begin, int64_t end) { std::memset(data(whole) + begin, 0, end - begin); });
@@ -210,47 +218,48 @@ class Convolution {
     return whole;
   }
 
-  /// Where each window of the first images starts, in the padded input.
-  Offsets window_offsets(int64_t images, const Shape& strides) const {
-    const auto [down, across] = std::pair(window_.result[0], window_.result[1]);
-    Offsets offsets(images * down * across);
-    const int64_t step = window_.stride[1] * strides[3];
-    for (int64_t line = 0; line < images * down; ++line) {
-      const int64_t start = line / down * strides[0] + line % down * window_.stride[0] * strides[2];
-      for (int64_t x = 0; x < across; ++x) offsets[line * across + x] = start + x * step;
+  /// The places of a grid in row-major order.
+  static Offsets grid_offsets(const Shape& counts, const Shape& steps) {
+    Offsets offsets(counts.numel());
+    for (int64_t axis = counts.size(), known = 1; axis-- > 0 && !offsets.empty(); known *= counts[axis]) {
+      for (int64_t i = known, step = steps[axis], end = known * counts[axis]; i < end; i += known, step += steps[axis])
+        std::transform(offsets.data(), offsets.data() + known, offsets.data() + i,
+                       [step](int64_t first) { return first + step; });
     }
     return offsets;
   }
-
+  static Shape steps_of(Shape moves, const Shape& strides) {
+    for (int64_t axis = 0; axis < moves.size(); ++axis) moves[axis] *= strides[2 + axis];
+    return moves;
+  }
+  /// Where each window of the first images starts, in the padded input.
+  Offsets window_offsets(int64_t images, const Shape& strides) const {
+    return grid_offsets(window_.result.inserted(0, images), steps_of(window_.stride, strides).inserted(0, strides[0]));
+  }
   /// Where the first channels of each tap lie, from a window's start.
   Offsets tap_offsets(int64_t channels, const Shape& strides) const {
-    Offsets offsets;
-    offsets.reserve(weight_[2] * weight_[3] * channels);
-    for (int64_t tap = 0; tap < weight_[2] * weight_[3]; ++tap) {
-      const int64_t pixel =
-          tap / weight_[3] * window_.dilation[0] * strides[2] + tap % weight_[3] * window_.dilation[1] * strides[3];
-      for (int64_t channel = 0; channel < channels; ++channel) offsets.push_back(pixel + channel * strides[1]);
-    }
-    return offsets;
+    return grid_offsets(window_.kernel.inserted(window_.axes(), channels),
+                        steps_of(window_.dilation, strides).inserted(window_.axes(), strides[1]));
   }
 
   static kernels::Images images_of(const Tensor& x) {
     return {data<float>(x), x.size(0), x.size(2), x.size(3), x.size(1)};
   }
-  static Shape weight_order() { return {2, 3, 1, 0}; }
+  Shape weight_order() const { return channels_last(weight_.size()).without(0).inserted(weight_.size() - 1, 0); }
   static std::byte* at(const Tensor& x, int64_t element) {
     return data(x) + (x.numel() == 0 ? 0 : element * element_size(x.dtype()));
   }
   int64_t outputs() const { return weight_[0]; }
   int64_t group_outputs() const { return outputs() / groups_; }
-  int64_t depth() const { return weight_[1] * weight_[2] * weight_[3]; }
+  int64_t depth() const { return depth_; }
   /// One channel a group leaves a product nothing to vectorize over.
   bool is_depthwise() const { return groups_ == input_[1] && groups_ == outputs(); }
 
   Shape input_;
   Shape weight_;
   int64_t groups_;
-  kernels::Window window_;
+  int64_t depth_;
+  SlidingWindow window_;
   Shape padded_;
 };
 
@@ -263,6 +272,10 @@ struct Conv {
   Role gives = Result;
 
   Tensor run(const Tensor& a, const Tensor& b, const Tensor& bias) const {
+    if (gives == X && bias.defined()) {
+      Tensor result = run(a, b, {});
+      return add_into(result, bias.reshape(Shape::filled(a.dim(), 1).with(1, -1))), result;
+    }
     if (!products.suits_winograd(a.dtype())) return directly(a, b, bias);
     const auto [quick, is_finite] = gives == Result ? products.winograd_result(a, b, bias)
                                     : gives == X    ? products.winograd_input_gradient(b, a)
@@ -284,7 +297,7 @@ struct Conv {
       step.give(i, takes[1 - i] < gives ? dispatch(op, other, step.grad(), Tensor())
                                         : dispatch(op, step.grad(), other, Tensor()));
     }
-    if (step.needs(2)) step.give(2, sum(step.grad(), {0, 2, 3}));
+    if (step.needs(2)) step.give(2, sum(step.grad(), channels_last(step.grad().dim()).without(-1)));
   }
   /// Examples that share their weight are more images. Otherwise they are more groups.
   Tensor batch(const BatchStep& step) const {
@@ -298,42 +311,99 @@ struct Conv {
     const bool takes_bias = are_images && step.is_mapped[2] == 0;
     const Tensor result =
         step.unfolded(dispatch(op, folded(0), folded(1), takes_bias ? bias : Tensor()), axis_of(gives));
-    return takes_bias || !bias.defined() ? result : result + step.mapped(2).reshape({step.size, 1, -1, 1, 1});
+    return takes_bias || !bias.defined()
+               ? result
+               : result + step.mapped(2).reshape(Shape::filled(result.dim(), 1).with(0, step.size).with(2, -1));
   }
-  auto attributes() const { return std::tie(products, gives); }
+  auto attributes() const { return std::tie(gives, products); }
 };
 
-Tensor convolve(const Tensor& x, const Tensor& weight, const Tensor& bias, int64_t spatial,
-                const ConvOptions& options) {
+void require_fit(const Tensor& x, const Tensor& weight, const Tensor& bias, int64_t groups, bool is_transposed) {
   require_same_floating(x, weight);
   require_same_floating(x, bias);
+  require(weight.dim() == x.dim() && weight.numel() > 0 && groups > 0 && groups <= weight.size(0) &&
+              weight.size(0) % groups == 0 && (is_transposed ? weight.size(0) : weight.size(1) * groups) == x.size(1),
+          "an input of shape {} does not fit a weight of {}, which is [{} / groups, ...], with {} groups", x.shape(),
+          weight.shape(), is_transposed ? "in, out" : "out, in", groups);
+  if (bias.defined()) {
+    require(bias.shape() == Shape{is_transposed ? weight.size(1) * groups : weight.size(0)},
+            "a bias of shape {} does not fit a weight of {}", bias.shape(), weight.shape());
+  }
+}
+
+Tensor convolve(const char* name, const Input& x, const Tensor& weight, const Tensor& bias, int64_t spatial,
+                ConvOptions options) {
+  const OpScope scope(name, x.where);
   return as_image_batch(x, spatial, [&](const Tensor& images) {
-    const int64_t groups = options.groups;
-    require(weight.dim() == spatial + 2 && weight.numel() > 0 && groups > 0 && groups <= weight.size(0) &&
-                weight.size(0) % groups == 0 && weight.size(1) * groups == images.size(1),
-            "an input of shape {} does not fit a weight of {}, which is [out, in / groups, ...], with {} groups",
-            x.shape(), weight.shape(), groups);
-    if (bias.defined()) {
-      require(bias.shape() == Shape{weight.size(0)}, "a bias of shape {} does not fit a weight of {}", bias.shape(),
-              weight.shape());
+    require_fit(images, weight, bias, options.groups, false);
+    Shape before = sizes_along(options.padding, spatial);
+    Shape after = before;
+    for (int64_t axis = 0; options.padding.is_same && axis < spatial; ++axis) {
+      require(options.stride.at(axis, spatial) == 1, "the padding \"same\" needs a stride of 1, for {}", x.shape());
+      const int64_t total = (weight.size(2 + axis) - 1) * sizes_along(options.dilation, spatial)[axis];
+      before[axis] = total / 2, after[axis] = total - total / 2;
     }
-    const Tensor kernel = spatial == 1 ? weight.unsqueeze(2) : weight;
-    return dispatch(Conv{{images.shape(), kernel.shape(), options}}, images, kernel, bias);
+    // The products add zeros by themselves, but as many on each side.
+    const bool pads_first = before != after || options.padding_mode != PadMode::Zeros;
+    const Tensor padded = pads_first ? pad(images, pad_amounts(before, after), options.padding_mode) : images;
+    options.padding = pads_first ? SpatialSize(0) : spatial_size_of(before);
+    return dispatch(Conv{{padded.shape(), weight.shape(), options}}, padded, weight, bias);
+  });
+}
+
+Tensor convolve_transposed(const char* name, const Input& x, const Tensor& weight, const Tensor& bias, int64_t spatial,
+                           const ConvTransposeOptions& options) {
+  const OpScope scope(name, x.where);
+  return as_image_batch(x, spatial, [&](const Tensor& images) {
+    require_fit(images, weight, bias, options.groups, true);
+    const Shape stride = sizes_along(options.stride, spatial);
+    const Shape dilation = sizes_along(options.dilation, spatial);
+    const Shape padding = sizes_along(options.padding, spatial);
+    Shape extra = sizes_along(options.output_padding, spatial);
+    Shape shape = images.shape().with(1, weight.size(1) * options.groups);
+    for (int64_t axis = 0; axis < spatial; ++axis) {
+      int64_t& size = shape[2 + axis];
+      require(extra[axis] < std::max(stride[axis], dilation[axis]) && stride[axis] > 0 && size > 0,
+              "the input {} is empty, or the output padding is not below the stride or the dilation", x.shape());
+      size = (size - 1) * stride[axis] - 2 * padding[axis] + (weight.size(2 + axis) - 1) * dilation[axis] +
+             extra[axis] + 1;
+      extra[axis] /= stride[axis];  // windows that only the output padding makes room for
+    }
+    const Shape none = Shape::filled(spatial, 0);
+    const Conv op{{shape, weight.shape(), {options.stride, options.padding, options.dilation, options.groups}},
+                  Conv::X};
+    return dispatch(op, weight, extra == none ? images : pad(images, pad_amounts(none, extra)), bias);
   });
 }
 
 }  // namespace
 
-Tensor conv2d(const Input& x, const Tensor& weight, const Tensor& bias, const ConvOptions& options) {
-  const OpScope scope("conv2d", x.where);
-  return convolve(x, weight, bias, 2, options);
+Tensor detail::convolve_by_channel(const Tensor& x, const Tensor& weight, const Shape& images,
+                                   const SlidingWindow& window, bool is_transposed) {
+  const Convolution products(
+      images, weight.shape(),
+      {spatial_size_of(window.stride), spatial_size_of(window.padding), spatial_size_of(window.dilation), images[1]});
+  return is_transposed ? products.input_gradient(x, weight) : products.result(x, weight, {});
 }
 
 Tensor conv1d(const Input& x, const Tensor& weight, const Tensor& bias, const ConvOptions& options) {
-  const OpScope scope("conv1d", x.where);
-  return convolve(
-      x, weight, bias, 1,
-      {{1, options.stride.across}, {0, options.padding.across}, {1, options.dilation.across}, options.groups});
+  return convolve("conv1d", x, weight, bias, 1, options);
+}
+Tensor conv2d(const Input& x, const Tensor& weight, const Tensor& bias, const ConvOptions& options) {
+  return convolve("conv2d", x, weight, bias, 2, options);
+}
+Tensor conv3d(const Input& x, const Tensor& weight, const Tensor& bias, const ConvOptions& options) {
+  return convolve("conv3d", x, weight, bias, 3, options);
+}
+
+Tensor conv_transpose1d(const Input& x, const Tensor& weight, const Tensor& bias, const ConvTransposeOptions& options) {
+  return convolve_transposed("conv_transpose1d", x, weight, bias, 1, options);
+}
+Tensor conv_transpose2d(const Input& x, const Tensor& weight, const Tensor& bias, const ConvTransposeOptions& options) {
+  return convolve_transposed("conv_transpose2d", x, weight, bias, 2, options);
+}
+Tensor conv_transpose3d(const Input& x, const Tensor& weight, const Tensor& bias, const ConvTransposeOptions& options) {
+  return convolve_transposed("conv_transpose3d", x, weight, bias, 3, options);
 }
 
 }  // namespace backtape

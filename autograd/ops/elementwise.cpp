@@ -8,6 +8,9 @@
 #include <cmath>
 
 namespace backtape {
+
+Tensor digamma_derivative(const DonatableInput& x, double p);
+
 namespace {
 
 using namespace detail;
@@ -141,7 +144,7 @@ Reads donor_of(const BinaryFormula& formula, const Tensor& a, const Tensor& b, c
 Tensor binary(const BinaryFormula& formula, const Operand& a, const Operand& b) {
   const OpScope scope(formula.name, a.where);
   DType type = result_type(a, b);
-  if (formula.kernel == kernels::Binary::Div) type = floating_for(type);
+  if (!is_floating(type) && kernels::of(type).binary[formula.kernel] == nullptr) type = kFloat32;
   require(type != kBool || formula.kernel != kernels::Binary::Sub,
           "cannot subtract bool tensors; use logical_xor or logical_not");
   const Promoted first(a, type);
@@ -158,6 +161,21 @@ Tensor slope_by_base(const Tensor& a, const Tensor& b) { return b * pow(where(b 
 Tensor slope_by_exponent(const Tensor& a, const Tensor& b) {
   const Tensor safe = where(a == 0 && b >= 0, 1, a);
   return pow(safe, b) * log(safe);
+}
+
+/// `part` over a² + b², which is neither formed where it would overflow, nor divided by where it is 0.
+Tensor over_squared_length(const Tensor& part, const Tensor& a, const Tensor& b) {
+  const Tensor size = abs(a.detach()) + abs(b.detach());
+  const Tensor is_origin = size == 0;
+  const Tensor scale = size + is_origin;
+  return part / scale / (square(a / scale) + square(b / scale) + is_origin) / scale;
+}
+
+/// exp(a) / (exp(a) + exp(b)), which equal infinities share evenly too.
+Tensor share_of_first(const Tensor& a, const Tensor& b) {
+  Tensor share = sigmoid(a - b);
+  if (!is_transforming() && all_finite(share)) return share;
+  return sigmoid(where(a == b && isinf(a), 0, a - b));
 }
 
 /// Its residual says where x was within the bounds, so that x and the result may be changed in place.
@@ -178,6 +196,12 @@ struct Clamp {
   }
   static Tensor partial(size_t /*input*/, const Tensor& g, const Call& call) { return where(call.value(1), g, 0); }
 };
+
+Tensor division_remainder(const BinaryFormula& formula, const Operand& a, const Operand& b) {
+  const OpScope scope(formula.name, a.where);
+  if (!is_floating(result_type(a, b))) check_all(b != 0, "an integer was divided by 0");
+  return binary(formula, a, b);
+}
 
 }  // namespace
 
@@ -216,6 +240,17 @@ Tensor mul(const Operand& a, const Operand& b) { return binary(mul_formula, a, b
 Tensor div(const Operand& a, const Operand& b) { return binary(div_formula, a, b); }
 Tensor minimum(const Operand& a, const Operand& b) { return binary(minimum_formula, a, b); }
 Tensor maximum(const Operand& a, const Operand& b) { return binary(maximum_formula, a, b); }
+
+Tensor atan2(const Operand& y, const Operand& x) { return binary(atan2_formula, y, x); }
+Tensor logaddexp(const Operand& a, const Operand& b) { return binary(logaddexp_formula, a, b); }
+Tensor remainder(const Operand& a, const Operand& b) { return division_remainder(remainder_formula, a, b); }
+Tensor fmod(const Operand& a, const Operand& b) { return division_remainder(fmod_formula, a, b); }
+
+Tensor polygamma(Integer n, const Input& x) {
+  const OpScope scope("polygamma", x.where);
+  require(n >= 0 && n <= 170, "the order must be from 0 to 170, and is {}", n);
+  return n == 0 ? digamma(x) : digamma_derivative(x, static_cast<double>(n));
+}
 
 Tensor pow(const Operand& base, const Operand& exponent) {
   const OpScope scope("pow", base.where);

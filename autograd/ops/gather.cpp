@@ -1,5 +1,5 @@
 #include <backtape/autograd/ops.h>
-#include <backtape/autograd/ops/raw.h>
+#include <backtape/autograd/ops/indices.h>
 #include <backtape/autograd/region.h>
 
 #include <algorithm>
@@ -49,63 +49,6 @@ Tensor elements_at(const Tensor& x, int64_t axis, const Tensor& indices, const S
   return alias(select_slices(memory, 0, row_major(offsets)), shape, contiguous_strides(shape));
 }
 
-/// Each thread owns some of the target's slices and walks all the indices, so sums keep their order.
-void add_slices(const Tensor& target, int64_t axis, const Tensor& indices, const Tensor& source) {
-  const Tensor terms = row_major(source);
-  const AroundAxis around(target.shape(), axis);
-  const int64_t count = indices.numel();
-  const int64_t* const index = data<int64_t>(indices);
-  const kernels::MapKernel add = kernels::of(target.dtype()).binary[kernels::Binary::Add];
-  with_type(target.dtype(), [&]<class T>() {
-    T* const sums = data<T>(target);
-    const T* const slices = data<T>(terms);
-    parallel_for(around.outer * around.length, source.numel() / 2, [=](int64_t begin, int64_t end) {
-      // An index serves a few planes at once, so that most addresses wait for no load.
-      constexpr int64_t kBand = 8;
-      const int64_t planes = ceil_div(end, around.length);
-      for (int64_t band = begin / around.length; band < planes; band += kBand) {
-        for (int64_t i = 0; i < count; ++i) {
-          for (int64_t plane = band, place = index[i]; plane < std::min(band + kBand, planes); ++plane) {
-            const int64_t slot = plane * around.length + place;
-            if (slot < begin || slot >= end) continue;
-            if (around.inner == 1) {
-              sums[slot] = static_cast<T>(sums[slot] + slices[plane * count + i]);
-            } else {
-              T* const to = sums + slot * around.inner;
-              add(around.inner, to, std::array<const void*, 2>{to, slices + (plane * count + i) * around.inner}.data(),
-                  0);
-            }
-          }
-        }
-      }
-    });
-  });
-}
-
-/// Calls `visit(place in the indexed array, place in the index)` for each index; both lie in one order.
-void for_each_index(const Tensor& indices, AroundAxis around, int64_t length, const auto& visit) {
-  const int64_t* const index = data<int64_t>(indices);
-  parallel_for(around.outer * around.inner, 3 * indices.numel(), [=](int64_t begin, int64_t end) {
-    if (around.inner == 1) {  // the common last axis
-      for (int64_t plane = begin; plane < end; ++plane) {
-        for (int64_t at = plane * around.length; at < (plane + 1) * around.length; ++at)
-          visit(plane * length + index[at], at);
-      }
-      return;
-    }
-    for (int64_t plane = begin / around.inner; plane * around.inner < end; ++plane) {
-      const int64_t first = std::max<int64_t>(begin - plane * around.inner, 0);
-      const int64_t last = std::min(end - plane * around.inner, around.inner);
-      for (int64_t row = plane * around.length; row < (plane + 1) * around.length; ++row) {
-        for (int64_t j = first; j < last; ++j) {
-          const int64_t at = row * around.inner + j;
-          visit((plane * length + index[at]) * around.inner + j, at);
-        }
-      }
-    }
-  });
-}
-
 Tensor gathered(const Tensor& x, int64_t axis, const Tensor& indices) {
   if (!is_dense(x) && are_few(indices.numel(), x)) return elements_at(x, axis, indices, indices.shape());
   // Either x or the indices must be copied into the other's memory order, and the smaller one is.
@@ -122,18 +65,6 @@ Tensor gathered(const Tensor& x, int64_t axis, const Tensor& indices) {
                    [from = data<T>(source), to = data<T>(result)](int64_t place, int64_t at) { to[at] = from[place]; });
   });
   return result;
-}
-
-/// The corner of x that an index covers along all axes but one.
-Tensor corner(const Tensor& x, const Tensor& index, int64_t except) {
-  require(index.dim() == x.dim(), "an index of shape {} does not fit {}", index.shape(), x.shape());
-  Tensor part = x;
-  for (int64_t axis = 0; axis < x.dim(); ++axis) {
-    if (axis == except || index.shape()[axis] == x.shape()[axis]) continue;
-    require(index.shape()[axis] < x.shape()[axis], "an index of shape {} does not fit {}", index.shape(), x.shape());
-    part = slice(part, axis, 0, index.shape()[axis]);
-  }
-  return part;
 }
 
 struct CheckIndices {
@@ -156,12 +87,6 @@ struct CheckIndices {
   static Values batch(const BatchStep& step) { return batch_unchanged(step); }
   auto attributes() const { return std::tie(size); }
 };
-
-/// The examples' indices into an axis of the given size, as one list of indices into their folded axes.
-Tensor folded_indices(const BatchStep& step, size_t input, int64_t size) {
-  const Tensor indices = step.mapped(input);
-  return (indices.reshape({step.size, indices.numel() / step.size}) + arange(step.size).unsqueeze(1) * size).flatten();
-}
 
 struct IndexSelect {
   static constexpr kinds::Rearrangement kind{"index_select", kSecond};
@@ -197,28 +122,6 @@ struct IndexSelect {
   auto attributes() const { return std::tie(axis); }
 };
 
-struct IndexAdd {
-  static constexpr kinds::Linear kind{"index_add", kSecond};
-  int64_t axis;
-
-  Tensor run(const Tensor& x, const Tensor& index, const Tensor& source) const {
-    Tensor result = row_major_copy(x);
-    add_slices(result, axis, row_major(index), source);
-    return result;
-  }
-  void transpose(ReverseStep& step) const {
-    if (step.needs(2)) step.give(2, dispatch(IndexSelect{axis}, step.grad(), step.input(1)));
-    step.give(0, step.grad());
-  }
-  Tensor batch(const BatchStep& step) const {
-    if (step.is_mapped[1] == 0) return dispatch(IndexAdd{axis + 1}, step.mapped(0), step.inputs[1], step.mapped(2));
-    const Tensor x = step.folded(0, axis);
-    return step.unfolded(dispatch(*this, x, folded_indices(step, 1, x.size(axis) / step.size), step.folded(2, axis)),
-                         axis);
-  }
-  auto attributes() const { return std::tie(axis); }
-};
-
 struct Gather {
   static constexpr kinds::Rearrangement kind{"gather", kSecond};
   int64_t axis;
@@ -228,29 +131,6 @@ struct Gather {
     step.give(0, scatter_add(lazy_zeros(step.input_shape(0), step.grad().dtype()), axis, step.input(1), step.grad()));
   }
   Gather batched(int64_t /*size*/) const { return {axis + 1}; }
-  auto attributes() const { return std::tie(axis); }
-};
-
-struct ScatterAdd {
-  static constexpr kinds::Linear kind{"scatter_add", kSecond};
-  int64_t axis;
-
-  Tensor run(const Tensor& x, const Tensor& index, const Tensor& source) const {
-    const Tensor terms = row_major(source);
-    Tensor result = row_major_copy(x);
-    with_type(x.dtype(), [&]<class T>() {
-      for_each_index(row_major(index), {index.shape(), axis}, x.shape()[axis],
-                     [from = data<T>(terms), to = data<T>(result)](int64_t place, int64_t at) {
-                       to[place] = static_cast<T>(to[place] + from[at]);
-                     });
-    });
-    return result;
-  }
-  void transpose(ReverseStep& step) const {
-    if (step.needs(2)) step.give(2, dispatch(Gather{axis}, step.grad(), step.input(1)));
-    step.give(0, step.grad());
-  }
-  ScatterAdd batched(int64_t /*size*/) const { return {axis + 1}; }
   auto attributes() const { return std::tie(axis); }
 };
 
@@ -333,12 +213,36 @@ struct Nonzero {
   }
 };
 
-void require_same_type(const Tensor& x, const Tensor& source) {
-  require(x.dtype() == source.dtype(), "cannot add {} {} into {} {}", source.dtype(), source.shape(), x.dtype(),
-          x.shape());
+}  // namespace
+
+Tensor detail::slices_at(const Tensor& x, int64_t axis, const Tensor& index) {
+  return dispatch(IndexSelect{axis}, x, index);
+}
+Tensor detail::elements_along(const Tensor& x, int64_t axis, const Tensor& index) {
+  return dispatch(Gather{axis}, x, index);
 }
 
-}  // namespace
+Tensor detail::corner(const Tensor& x, const Tensor& index, int64_t except) {
+  require(index.dim() == x.dim(), "an index of shape {} does not fit {}", index.shape(), x.shape());
+  Tensor part = x;
+  for (int64_t axis = 0; axis < x.dim(); ++axis) {
+    if (axis == except || index.shape()[axis] == x.shape()[axis]) continue;
+    require(index.shape()[axis] < x.shape()[axis], "an index of shape {} does not fit {}", index.shape(), x.shape());
+    part = slice(part, axis, 0, index.shape()[axis]);
+  }
+  return part;
+}
+
+Tensor detail::folded_indices(const BatchStep& step, size_t input, int64_t size) {
+  const Tensor indices = step.mapped(input);
+  return (indices.reshape({step.size, indices.numel() / step.size}) + arange(step.size).unsqueeze(1) * size).flatten();
+}
+
+void detail::require_known_size(const Tensor& x, const char* advice) {
+  require(!is_hidden(x),
+          "the size of the result depends on the values of a {} tensor, which vmap and compile cannot follow; {}",
+          x.shape(), advice);
+}
 
 Tensor checked_indices(const Tensor& index, int64_t size, const char* noun) {
   require(index.dtype() == kInt64 || index.dtype() == kUInt8, "each {} must be an integer, and the {} tensor is {}",
@@ -353,34 +257,11 @@ Tensor index_select(const Input& x, Axis axis, const Tensor& index) {
   return dispatch(IndexSelect{axis}, x, checked_indices(index, x.shape()[axis]));
 }
 
-Tensor index_add(const Input& x, Axis axis, const Tensor& index, const Tensor& source) {
-  const OpScope scope("index_add", x.where);
-  axis = wrap_axis(axis, x.shape());
-  require(index.dim() <= 1 && source.shape() == x.shape().with(axis, index.numel()),
-          "a source of shape {} and an index of {} do not fit axis {} of {}", source.shape(), index.shape(), axis,
-          x.shape());
-  require_same_type(x, source);
-  return dispatch(IndexAdd{axis}, x, checked_indices(index, x.shape()[axis]), source);
-}
-
 Tensor gather(const Input& x, Axis axis, const Tensor& index) {
   const OpScope scope("gather", x.where);
   axis = wrap_axis(axis, x.shape());
   const Tensor part = corner(x, index, axis);
   return dispatch(Gather{axis}, part, checked_indices(index, x.shape()[axis]));
-}
-
-Tensor scatter_add(const Input& x, Axis axis, const Tensor& index, const Tensor& source) {
-  const OpScope scope("scatter_add", x.where);
-  axis = wrap_axis(axis, x.shape());
-  require_same_type(x, source);
-  if (const Tensor part = corner(x, index, axis); part.shape() != x.shape()) {
-    Tensor whole = x.clone();
-    corner(whole, index, axis).copy_(scatter_add(part, axis, index, source));
-    return whole;
-  }
-  const Tensor used = corner(source, index, -1);
-  return dispatch(ScatterAdd{axis}, x, checked_indices(index, x.shape()[axis]), used);
 }
 
 Tensor scaled_rows(const Input& x, const Tensor& rows, DType type, double scale) {
@@ -403,10 +284,7 @@ Tensor one_hot(const Input& labels, int64_t classes) {
 
 Tensor nonzero(const Input& x) {
   const OpScope scope("nonzero", x.where);
-  require(
-      !is_hidden(x),
-      "the size of the result depends on the values of a {} tensor, which vmap and compile cannot follow; use where",
-      x.shape());
+  require_known_size(x, "use where");
   return dispatch(Nonzero{}, x.to(kBool));
 }
 

@@ -1,7 +1,7 @@
 #pragma once
 
 // What may stand between a Tensor's square brackets. Integers, slices, None and Ellipsis give a view;
-// int64 tensors and bool masks give a copy.
+// int64 tensors and bool masks give a copy, which can be assigned to while it has no name.
 
 #include <backtape/autograd/tensor.h>
 
@@ -44,5 +44,63 @@ class Index {
   std::variant<int64_t, Slice, std::nullopt_t, EllipsisType, Tensor> value;
   Location where;
 };
+
+/// An item that is no tensor.
+class ViewIndex : public Index {
+ public:
+  template <class T>
+    requires(!std::derived_from<T, Tensor> && !std::derived_from<T, Index> && std::convertible_to<T, Index>)
+  ViewIndex(T item, Location caller = Location::current()) : Index(item, caller) {}
+};
+
+/// The copy that indexing by tensors gives. As in `x[rows] = 0`, assigning to it before it has a name changes x.
+class Indexed : public Tensor {
+ public:
+  Indexed() = default;
+  Indexed(const Tensor& x, std::span<const Index> indices);
+  Indexed(const Indexed&) = default;
+  Indexed(Indexed&&) = default;
+  ~Indexed() = default;
+
+  void operator=(const Operand& values) &&;  // NOLINT(misc-unconventional-assign-operator)
+  /// Assigning to a variable rebinds the handle.
+  Indexed& operator=(const Tensor& other) & {
+    Tensor::operator=(other);
+    target_ = Tensor();
+    return *this;
+  }
+  Indexed& operator=(const Indexed& other) & {
+    return *this = static_cast<const Tensor&>(other);
+  }  // NOLINT(bugprone-unhandled-self-assignment)
+
+ private:
+  Tensor target_;  // with the axes that tensors pick side by side
+  int64_t first_axis_ = 0;
+  int64_t axes_ = 0;
+  Tensor places_;  // in those axes, merged
+};
+
+/// `x[rows] += 1` reads, adds and writes back, so a row that is named twice gains 1.
+void operator+=(Indexed&& part, const Operand& value);
+void operator-=(Indexed&& part, const Operand& value);
+void operator*=(Indexed&& part, const Operand& value);
+void operator/=(Indexed&& part, const Operand& value);
+
+template <class>
+Indexed Tensor::operator[](std::initializer_list<Index> indices) const& {
+  return {*this, indices};
+}
+template <class>
+Indexed Tensor::operator[](const Index& index) const& {
+  return {*this, {&index, 1}};
+}
+template <class>
+Indexed Tensor::operator[](std::initializer_list<Index> indices) && {
+  return {Tensor(std::move(*this)), indices};
+}
+template <class>
+Indexed Tensor::operator[](const Index& index) && {
+  return {Tensor(std::move(*this)), {&index, 1}};
+}
 
 }  // namespace backtape

@@ -1,5 +1,6 @@
 #include <backtape/autograd/compiler/trace.h>
 #include <backtape/autograd/ops.h>
+#include <backtape/autograd/ops/changes.h>
 #include <backtape/autograd/ops/promotion.h>
 #include <backtape/autograd/ops/raw.h>
 #include <backtape/autograd/region.h>
@@ -34,13 +35,6 @@ struct Assign {
 };
 
 Tensor base_of(const Tensor& x) { return x.impl().base ? Tensor(x.impl().base) : x; }
-
-/// Whether the tape or a transform must see a write.
-bool is_followed(const Tensor& target, const Tensor& values) {
-  if (is_transforming() && (is_wrapped(values) || is_wrapped(base_of(target)))) return true;
-  return is_grad_enabled() && is_floating(target.dtype()) &&
-         (needs_gradient(values) || base_of(target).requires_grad());
-}
 
 void require_followable(const Tensor& target) {
   const Tensor base = base_of(target);
@@ -110,12 +104,6 @@ bool is_last_handle(const Tensor& x) {
   return x.impl().storage->is_indexed_copy || holders.size() == x.impl().storage->references;
 }
 
-void require_view(const Tensor& temporary) {
-  require(!is_last_handle(temporary),
-          "the left side is a temporary copy, so the change would be lost. Indexing by a tensor copies: use "
-          "masked_fill_, where, index_add or scatter_add");
-}
-
 /// `x.clone().fill_(1)` is of use, and `x[rows].fill_(1)` is a mistake.
 const Tensor& unless_indexed_copy(const Tensor& temporary, const char* name, Location where) {
   if (temporary.impl().storage->is_indexed_copy) {
@@ -130,8 +118,7 @@ void update(const char* name, Binary op, Tensor (*compute)(const Operand&, const
   const OpScope scope(name, operand.where);
   DType type = result_type(target, operand);
   if (op == Binary::Div) type = floating_for(type);
-  require(is_floating(target.dtype()) || type == target.dtype() || (type == kInt64 && target.dtype() == kUInt8),
-          "the result is {}, which the {} {} tensor cannot hold", type, target.dtype(), target.shape());
+  require_holdable(target, type);
   const Promoted value(operand, type);
   if (is_followed(target, *value) || is_tracing()) {
     // Products save their operands, which the write would spoil.
@@ -147,6 +134,23 @@ void update(const char* name, Binary op, Tensor (*compute)(const Operand&, const
 
 }  // namespace
 
+bool detail::is_followed(const Tensor& target, const Tensor& values) {
+  if (is_transforming() && (is_wrapped(values) || is_wrapped(base_of(target)))) return true;
+  return is_grad_enabled() && is_floating(target.dtype()) &&
+         (needs_gradient(values) || base_of(target).requires_grad());
+}
+
+void detail::require_view(const Tensor& temporary) {
+  require(!is_last_handle(temporary),
+          "the left side is a temporary copy, so the change would be lost. Indexing by a tensor copies: put all the "
+          "indices in one pair of brackets, and assign to that");
+}
+
+void detail::require_holdable(const Tensor& target, DType result) {
+  require(is_floating(target.dtype()) || result == target.dtype() || (result == kInt64 && target.dtype() == kUInt8),
+          "the result is {}, which the {} {} tensor cannot hold", result, target.dtype(), target.shape());
+}
+
 Tensor Tensor::copy_(const Operand& values) const& {
   const OpScope scope("copy_", values.where);
   write(*this, values.tensor != nullptr ? *values.tensor : full({}, values.number, dtype()));
@@ -158,7 +162,7 @@ Tensor Tensor::zero_(Location where) const& { return fill_(0, where); }
 
 Tensor Tensor::masked_fill_(const Tensor& mask, Scalar value, Location where) const& {
   const OpScope scope("masked_fill_", where);
-  return copy_(masked_fill(*this, mask, value));
+  return copy_(masked_fill(mask, value));
 }
 
 Tensor Tensor::copy_(const Operand& values) const&& {

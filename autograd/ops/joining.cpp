@@ -16,7 +16,10 @@ struct Cat {
   pool::Vector<int64_t> starts;  // and the end
 
   Tensor run(Inputs parts) const {
-    const Tensor& first = *parts[0];
+    // A part that repeats along the axis does not show where that lies in memory.
+    const auto model =
+        std::ranges::find_if(parts, [&](const Tensor* x) { return x->size(axis) > 1 && x->strides()[axis] > 0; });
+    const Tensor& first = **(model != parts.end() && parts[0]->strides()[axis] == 0 ? model : parts.begin());
     const Shape shape = first.shape().with(axis, starts.back());
     Tensor result = allocate(shape, strides_in_order(shape, memory_order(first.shape(), first.strides())), type);
     for (size_t i = 0; i < parts.size(); ++i) {

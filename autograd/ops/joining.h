@@ -6,17 +6,6 @@
 
 namespace backtape {
 
-/// An argument that takes a vector, an array or items in braces, without a copy.
-template <class T>
-class ArrayRef : public std::span<const T> {
- public:
-  ArrayRef(std::initializer_list<T> items) : std::span<const T>(items.begin(), items.size()) {}
-  template <std::convertible_to<std::span<const T>> Range>
-  ArrayRef(const Range& items) : std::span<const T>(items) {}
-  template <std::contiguous_iterator Iterator>
-  ArrayRef(Iterator first, Iterator end) : std::span<const T>(first, end) {}
-};
-
 /// Joins tensors along an axis that they have, or along a new one.
 Tensor cat(ArrayRef<Tensor> tensors, Axis axis = 0, Location where = Location::current());
 Tensor stack(ArrayRef<Tensor> tensors, Axis axis = 0, Location where = Location::current());
@@ -34,6 +23,29 @@ std::vector<Tensor> unbind(const Input& x, Axis axis = 0);
 
 /// Adds `value` before and after each axis, from the last: {left, right, top, bottom}. Negative amounts crop.
 Tensor pad(const Input& x, ArrayRef<int64_t> amounts, Scalar value = 0);
+
+/// What lies beyond an edge: zeros, the mirror image about it, the edge itself, or the far side.
+enum class PadMode : std::uint8_t { Zeros, Reflect, Replicate, Circular };
+Tensor pad(const Input& x, ArrayRef<int64_t> amounts, PadMode mode);
+
+/// Copies of the whole, so many along each axis. More counts than axes add some in front; `tile` takes fewer too.
+Tensor repeat(const Input& x, const Shape& counts);
+Tensor tile(const Input& x, const Shape& counts);
+/// Each slice along an axis so many times in a row, or as often as its item of an int64 vector says. Without an axis,
+/// x is flattened.
+Tensor repeat_interleave(const Input& x, const Operand& counts, std::optional<Axis> axis = {});
+
+/// Moves the elements on along the axes, and those that leave come in at the front. Without axes, as if x were flat.
+Tensor roll(const Input& x, const Shape& shifts, const Shape& axes = {});
+
+/// Which of the first two vectors runs along the first axis of a grid: the first, or the second.
+enum class Indexing : std::uint8_t { IJ, XY };
+/// Views of each vector's values at the points of the grid that they span.
+std::vector<Tensor> meshgrid(ArrayRef<Tensor> vectors, Indexing indexing = Indexing::IJ,
+                             Location where = Location::current());
+
+/// [..., channels × factor², height, width] to [..., channels, height × factor, width × factor].
+Tensor pixel_shuffle(const Input& x, Integer factor);
 
 /// A copy with the given axes reversed.
 Tensor flip(const Input& x, const Shape& axes);

@@ -35,6 +35,17 @@ struct Where {
   static Formula formula(DType type) { return {{kernels::of(type).where}, kernels::Opcode::Where}; }
 };
 
+struct Check {
+  static constexpr kinds::Effect kind{"check"};
+  const char* message;
+
+  Tensor run(const Tensor& condition) const {
+    require(all(condition).item<bool>(), "{}", message);
+    return condition;
+  }
+  static Values batch(const BatchStep& step) { return batch_unchanged(step); }
+};
+
 Tensor compare(const char* name, Binary op, const Operand& a, const Operand& b, bool swapped = false) {
   const OpScope scope(name, a.where);
   const NoGradGuard no_grad;
@@ -99,6 +110,11 @@ bool all_finite(const Input& x) {
   // The plain sum mostly settles it in one pass.
   return std::isfinite(x.numel() == 1 ? x.item() : sum(x).item()) ||
          holds_everywhere(x, x, [](const Tensor& piece, const Tensor& /*same*/) { return isfinite(piece); });
+}
+
+void check_all(const Input& condition, const char* message) {
+  const OpScope scope("check_all", condition.where);
+  dispatch(Check{message}, condition);
 }
 
 Tensor where(const Input& condition, const Operand& a, const Operand& b) {

@@ -28,6 +28,10 @@ Tensor isfinite(const Input& x);
 /// Whether no element is NaN or infinite. It is quicker than `all(isfinite(x))`.
 bool all_finite(const Input& x);
 
+/// Throws with the message, which must be a literal, unless every element is true. Unlike a branch on `item()`, it
+/// works under `vmap` and `compile`.
+void check_all(const Input& condition, const char* message);
+
 /// a where the bool `condition` holds, else b.
 Tensor where(const Input& condition, const Operand& a, const Operand& b);
 

@@ -239,6 +239,15 @@ Tensor dropout(const Input& x, double p, bool training, Generator& generator) {
   return x * (x.dtype() == kFloat32 ? factors(static_cast<float>(kept)) : factors(kept));
 }
 
+Tensor dropout2d(const Input& x, double p, bool training) {
+  const OpScope scope("dropout2d", x.where);
+  require(x.dim() >= 3, "takes [batch, channels, ...], not {}", x.shape());
+  if (!training || p == 0) return dropout(x, p, false);
+  const Tensor channels = ones(Shape::filled(x.dim(), 1).with(0, x.size(0)).with(1, x.size(1)), x.dtype());
+  channels.impl().sharded = is_sharded(x);
+  return x * dropout(channels, p);
+}
+
 Tensor multinomial(const Input& weights, int64_t count, bool replacement, Generator& generator) {
   const OpScope scope("multinomial", weights.where);
   require(weights.dim() == 1 || weights.dim() == 2, "needs one or two axes, and got {}", weights.shape());

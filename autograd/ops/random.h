@@ -94,6 +94,8 @@ Tensor bernoulli(const Input& probabilities, Generator& generator = default_gene
 
 /// Zeroes each element with probability p, and scales the others by 1 / (1 − p).
 Tensor dropout(const Input& x, double p = 0.5, bool training = true, Generator& generator = default_generator());
+/// The same for whole channels of [batch, channels, ...].
+Tensor dropout2d(const Input& x, double p = 0.5, bool training = true);
 Tensor dropout(const Input& x, std::same_as<bool> auto training) = delete;  // p comes first
 /// `count` indices from each row of weights, which need not sum to 1.
 Tensor multinomial(const Input& weights, int64_t count, bool replacement = false,

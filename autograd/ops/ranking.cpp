@@ -1,4 +1,5 @@
 #include <backtape/autograd/ops.h>
+#include <backtape/autograd/ops/promotion.h>
 #include <backtape/autograd/ops/raw.h>
 
 #include <algorithm>
@@ -116,6 +117,59 @@ struct TopK {
   auto attributes() const { return std::tie(axis, k, largest); }
 };
 
+/// The index of the lower of the middle elements, or of the first NaN.
+struct Median {
+  static constexpr kinds::Constant kind{"median"};
+  int64_t axis;
+
+  Tensor run(const Tensor& x) const {
+    return rank_rows(x, axis, 1, 20, [&]<class T>(std::span<const T> row, int64_t* index) {
+      auto found = std::ranges::find_if(row, is_nan<T>);
+      if (found == row.end()) {
+        pool::Vector<std::conditional_t<std::same_as<T, bool>, std::uint8_t, T>> values(row.begin(), row.end());
+        const auto middle = values.begin() + (std::ssize(row) - 1) / 2;
+        std::ranges::nth_element(values, middle);
+        found = std::ranges::find(row, static_cast<T>(*middle));
+      }
+      *index = found - row.begin();
+    });
+  }
+  Median batched(int64_t /*size*/) const { return {axis + 1}; }
+  auto attributes() const { return std::tie(axis); }
+};
+
+/// Takes one sorted row, or one for each row of values.
+struct SearchSorted {
+  static constexpr kinds::Constant kind{"searchsorted"};
+  bool right;
+
+  Tensor run(const Tensor& sorted, const Tensor& values) const {
+    const auto [rows, keys] = std::pair(row_major(sorted), row_major(values));
+    Tensor result = allocate(keys.shape(), kInt64);
+    const int64_t length = rows.size(-1);
+    with_type(rows.dtype(), [&]<class T>() {
+      parallel_for(keys.numel(), 30 * keys.numel(), [&](int64_t begin, int64_t end) {
+        for (int64_t i = begin; i < end; ++i) {
+          const T* const row = data<T>(rows) + (rows.dim() == 1 ? 0 : i / keys.size(-1) * length);
+          // NaN lies after everything, as in `sort`.
+          const auto lies_before = [this, key = data<T>(keys)[i]](T element) {
+            return is_nan(key) ? right || !is_nan(element) : right ? element <= key : element < key;
+          };
+          data<int64_t>(result)[i] = std::partition_point(row, row + length, lies_before) - row;
+        }
+      });
+    });
+    return result;
+  }
+  Tensor batch(const BatchStep& step) const {
+    if (step.is_mapped[0] == 0 && step.example_rank(0) == 1) return dispatch(*this, step.inputs[0], step.inputs[1]);
+    const Tensor values = step.mapped(1);
+    const Shape rows = step.example_rank(0) == 1 ? Shape(step.size, values.numel() / step.size) : values.shape();
+    return dispatch(*this, step.mapped(0), values.reshape(rows)).reshape(values.shape());
+  }
+  auto attributes() const { return std::tie(right); }
+};
+
 ValuesAndIndices picked(const Tensor& x, int64_t axis, const Tensor& indices, bool keepdim) {
   const Tensor values = gather(x, axis, indices);
   if (keepdim) return {values, indices};
@@ -140,6 +194,37 @@ ValuesAndIndices max(const Input& x, Axis axis, Flag keepdim) {
 ValuesAndIndices min(const Input& x, Axis axis, Flag keepdim) {
   const OpScope scope("min", x.where);
   return picked(x, axis, argmin(x, axis, true), keepdim);
+}
+
+Tensor max(const Input& x) { return amax(x); }
+Tensor min(const Input& x) { return amin(x); }
+
+ValuesAndIndices median(const Input& x, Axis axis, Flag keepdim) {
+  const OpScope scope("median", x.where);
+  axis = wrap_axis(axis, x.shape());
+  require(x.size(axis) > 0, "there are no elements along axis {} of {}", axis, x.shape());
+  return picked(x, axis, dispatch(Median{axis}, x), keepdim);
+}
+
+Tensor median(const Input& x) {
+  const OpScope scope("median", x.where);
+  return median(x.flatten(), 0).values;
+}
+
+Tensor argsort(const Input& x, Axis axis, Flag descending) {
+  const OpScope scope("argsort", x.where);
+  axis = wrap_axis(axis, x.shape());
+  return dispatch(TopK{axis, x.size(axis), descending}, x);
+}
+
+Tensor searchsorted(const Input& sorted, const Operand& values, SearchOptions options) {
+  const OpScope scope("searchsorted", sorted.where);
+  const DType type = result_type(sorted, values);
+  const Promoted keys(values, type);
+  require(sorted.dim() == 1 || (sorted.dim() > 1 && (*keys).dim() == sorted.dim() &&
+                                sorted.shape().without(-1) == (*keys).shape().without(-1)),
+          "sorted rows of shape {} do not fit values of {}", sorted.shape(), (*keys).shape());
+  return dispatch(SearchSorted{options.right}, sorted.to(type), *keys);
 }
 
 ValuesAndIndices topk(const Input& x, int64_t k, Axis axis, Flag largest) {

@@ -22,9 +22,25 @@ Tensor argmin(const Input& x, std::optional<Axis> axis = {}, Flag keepdim = fals
 /// The gradient goes to the indexed element alone. `amax` and `amin` reduce several axes.
 ValuesAndIndices max(const Input& x, Axis axis, Flag keepdim = false);
 ValuesAndIndices min(const Input& x, Axis axis, Flag keepdim = false);
+/// `amax` and `amin` of all elements.
+Tensor max(const Input& x);
+Tensor min(const Input& x);
 
 /// The k largest or smallest along an axis, in order.
 ValuesAndIndices topk(const Input& x, int64_t k, Axis axis = -1, Flag largest = true);
 ValuesAndIndices sort(const Input& x, Axis axis = -1, Flag descending = false);
+
+Tensor argsort(const Input& x, Axis axis = -1, Flag descending = false);
+
+/// The lower of the middle elements, along an axis or of all. NaN wins.
+ValuesAndIndices median(const Input& x, Axis axis, Flag keepdim = false);
+Tensor median(const Input& x);
+
+/// Whether a value goes after those that equal it.
+struct SearchOptions {
+  bool right = false;
+};
+/// Where each value would go in a sorted vector, or in its own row of a tensor whose rows are sorted.
+Tensor searchsorted(const Input& sorted, const Operand& values, SearchOptions options = {});
 
 }  // namespace backtape

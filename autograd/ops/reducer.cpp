@@ -46,7 +46,8 @@ void reduce_into(const Tensor& out, Reduction reduction, const Piece& whole,
 }  // namespace
 
 Tensor reduce_whole(Reduction reduction, const Shape& kept, const Tensor& x) {
-  if (x.numel() == 0) return full(kept, reduction == Reduction::Min ? 1 : 0, x.dtype());
+  if (x.numel() == 0)
+    return full(kept, reduction == Reduction::Min || reduction == Reduction::Product ? 1 : 0, x.dtype());
   if (x.shape() == kept) {
     return reduction == Reduction::SumOfSquares ? map(x.dtype(), {kernels::of(x.dtype()).binary[Binary::Mul]}, x, x)
                                                 : copy_of(x);

@@ -38,6 +38,9 @@ struct ReducedAxes {
   bool keepdim;
 };
 
+/// x moved on, or back, by one place along an axis. `fill` takes the place that is left free.
+Tensor shifted(const Tensor& x, int64_t axis, Scalar fill, int64_t places = 1);
+
 /// One reduction of one tensor. It works on the distinct elements, and its steps keep the reduced axes.
 class Reducer {
  public:

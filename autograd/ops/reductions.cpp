@@ -135,49 +135,26 @@ struct LogSumExp {
   auto attributes() const { return std::tie(axes); }
 };
 
-/// Running sums from either end. They are kept in the widest type, so that float32 does not stall.
-struct Cumsum {
-  static constexpr kinds::Linear kind{"cumsum"};
-  int64_t axis;
-  bool backwards;
+/// Over one axis.
+struct Prod {
+  static constexpr kinds::Reduction kind{"prod", kFirst | kResult};
+  ReducedAxes axes;
 
   Tensor run(const Tensor& x) const {
-    Tensor result = allocate(x.shape(), std::max(x.dtype(), kInt64));
-    const bool is_ready = x.is_contiguous() && x.dtype() == result.dtype();
-    if (!is_ready) copy_into(result, x);
-    const Tensor& source = is_ready ? x : result;
-    const AroundAxis around(x.shape(), axis);
-    constexpr int64_t kLanes = 64;
-    const int64_t bands = ceil_div(around.inner, kLanes);
-    with_type(result.dtype(), [&]<class T>() {
-      using Total = std::conditional_t<std::floating_point<T>, double, std::uint64_t>;
-      parallel_for(around.outer * bands, 2 * x.numel(), [&](int64_t begin, int64_t end) {
-        for (int64_t task = begin; task < end; ++task) {
-          const int64_t lanes = std::min(kLanes, around.inner - task % bands * kLanes);
-          const int64_t step = backwards ? -around.inner : around.inner;
-          int64_t at = (task / bands * around.length + (backwards ? around.length - 1 : 0)) * around.inner +
-                       task % bands * kLanes;
-          const T* const from = data<T>(source);
-          T* const to = data<T>(result);
-          if (lanes == 1) {  // a total in a register, for the common last axis
-            Total total = 0;
-            for (int64_t i = 0; i < around.length; ++i, at += step)
-              to[at] = static_cast<T>(total += static_cast<Total>(from[at]));
-            continue;
-          }
-          Total totals[kLanes] = {};
-          for (int64_t i = 0; i < around.length; ++i, at += step) {
-            for (int64_t j = 0; j < lanes; ++j)
-              to[at + j] = static_cast<T>(totals[j] += static_cast<Total>(from[at + j]));
-          }
-        }
-      });
-    });
-    return result;
+    const Reducer reduce(is_dense(x) ? x : copy_of(x), axes);
+    return reduce.result(reduce(Reduction::Product));
   }
-  void transpose(ReverseStep& step) const { step.give(0, dispatch(Cumsum{axis, !backwards}, step.grad())); }
-  Cumsum batched(int64_t /*size*/) const { return {axis + 1, backwards}; }
-  auto attributes() const { return std::tie(axis, backwards); }
+  /// An element's slope is the product of the others. Dividing finds that only if the whole is an ordinary number.
+  Tensor partial(const Tensor& g, const Call& call) const {
+    const Tensor x = call.input(0);
+    const Tensor whole = call.value(0).reshape(axes.kept(x.shape()));
+    if (is_final() && all_finite(log(abs(whole) - (x.dtype() == kFloat32 ? 1e-30 : 1e-290)))) return whole / x * g;
+    const int64_t axis = std::countr_zero(axes.bits);
+    const auto of_earlier = [&](const Tensor& t) { return shifted(cumprod(t, axis), axis, 1); };
+    return g * of_earlier(x) * flip(of_earlier(flip(x, axis)), axis);
+  }
+  Prod batched(int64_t /*size*/) const { return {axes.batched()}; }
+  auto attributes() const { return std::tie(axes); }
 };
 
 }  // namespace
@@ -214,9 +191,31 @@ Tensor logsumexp(const Input& x, const Axes& axes, Flag keepdim) {
   return dispatch(LogSumExp{ReducedAxes::of(x.shape(), axes, keepdim), is_differentiated(x)}, x);
 }
 
-Tensor cumsum(const Input& x, Axis axis) {
-  const OpScope scope("cumsum", x.where);
-  return dispatch(Cumsum{wrap_axis(axis, x.shape()), false}, x);
+Tensor prod(const Input& x, const Axes& axes, Flag keepdim) {
+  const OpScope scope("prod", x.where);
+  const ReducedAxes all = ReducedAxes::of(x.shape(), axes, keepdim);
+  Tensor result = all.bits == 0 ? x.to(std::max(x.dtype(), kInt64)).clone() : x.to(std::max(x.dtype(), kInt64));
+  for (int64_t axis = x.dim(); axis-- > 0;) {
+    if (all.has(axis)) result = dispatch(Prod{{1U << axis, keepdim}}, result);
+  }
+  return result;
+}
+
+Tensor normalize(const Input& x, double p, Axis axis, double eps) {
+  const OpScope scope("normalize", x.where);
+  return x / clamp(norm(x, p, int64_t{axis}, true), eps);
+}
+
+Tensor cosine_similarity(const Input& a, const Tensor& b, Axis axis, double eps) {
+  const OpScope scope("cosine_similarity", a.where);
+  const Shape shape = broadcast_shapes(a.shape(), b.shape());
+  // Each is scaled before it is repeated along the other axes.
+  const int64_t from_the_end = wrap_axis(axis, shape) - shape.size();
+  const auto unit = [&](const Tensor& x) {
+    const bool is_whole = x.dim() >= -from_the_end && x.size(from_the_end) == shape[from_the_end];
+    return normalize(is_whole ? x : x.expand(shape), 2, from_the_end, eps);
+  };
+  return sum(unit(a) * unit(b), from_the_end);
 }
 
 Tensor sum_to(const Input& x, const Shape& shape) {

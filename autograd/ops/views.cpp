@@ -131,6 +131,25 @@ struct Narrow {
   auto attributes() const { return std::tie(axis, start, step, length); }
 };
 
+struct Unfold {
+  static constexpr kinds::Rearrangement kind{"unfold"};
+  int64_t axis, size, step;
+
+  Tensor run(const Tensor& x) const {
+    const int64_t stride = x.strides()[axis];
+    return view(x, x.shape().with(axis, (x.size(axis) - size) / step + 1).inserted(x.dim(), size),
+                x.strides().with(axis, step * stride).inserted(x.dim(), stride));
+  }
+  void transpose(ReverseStep& call) const {
+    const Tensor& g = call.grad();
+    const Tensor places = (step * arange(g.size(axis)).unsqueeze(1) + arange(size)).flatten();
+    call.give(0, index_add(lazy_zeros(call.input_shape(0), g.dtype()), axis, places,
+                           moved_axis(g, g.dim() - 1, axis + 1).flatten(axis, axis + 1)));
+  }
+  Unfold batched(int64_t /*size*/) const { return {axis + 1, size, step}; }
+  auto attributes() const { return std::tie(axis, size, step); }
+};
+
 /// A gapless copy in any type, in x's memory order or row-major.
 struct Copy {
   kinds::Linear kind;
@@ -249,6 +268,45 @@ Tensor select(const Input& x, Axis axis, Integer index) {
   return dispatch(Narrow{axis, index + (index < 0 ? size : 0), 1, {}}, x);
 }
 
+Tensor narrow(const Input& x, Axis axis, Integer start, Integer length) {
+  const OpScope scope("narrow", x.where);
+  const int64_t size = x.shape()[wrap_axis(axis, x.shape())];
+  const int64_t first = start + (start < 0 ? size : 0);
+  require(first >= 0 && length >= 0 && length <= size - first, "{} elements from {} do not fit axis {} of {}", length,
+          start, axis, x.shape());
+  return slice(x, axis, first, first + length);
+}
+
+Tensor movedim(const Input& x, const Shape& from, const Shape& to) {
+  const OpScope scope("movedim", x.where);
+  require(from.size() == to.size(), "the axes {} cannot go to the places {}", from, to);
+  Shape order = Shape::filled(x.dim(), -1);
+  for (int64_t i = 0; i < from.size(); ++i) order[wrap_axis(to[i], x.shape())] = wrap_axis(from[i], x.shape());
+  require(std::ranges::count(order, -1) == x.dim() - to.size(), "the places {} name one twice for the shape {}", to,
+          x.shape());
+  for (int64_t axis = 0; axis < x.dim(); ++axis) {
+    if (std::ranges::count(order, axis) == 0 && std::ranges::count(order, -1) > 0) *std::ranges::find(order, -1) = axis;
+  }
+  return permute(x, order);
+}
+
+Tensor unflatten(const Input& x, Axis axis, const Shape& sizes) {
+  const OpScope scope("unflatten", x.where);
+  int64_t place = wrap_axis(axis, x.shape());
+  const Shape parts = with_inferred_size({x.size(place)}, sizes);
+  Shape shape = x.shape().without(place);
+  for (const int64_t size : parts) shape = shape.inserted(place++, size);
+  return dispatch(Reshape{shape}, x);
+}
+
+Tensor unfold(const Input& x, Axis axis, Integer size, Integer step) {
+  const OpScope scope("unfold", x.where);
+  axis = wrap_axis(axis, x.shape());
+  require(size >= 0 && size <= x.size(axis) && step > 0, "windows of {} elements, {} apart, do not fit axis {} of {}",
+          size, step, axis, x.shape());
+  return dispatch(Unfold{axis, size, std::min<int64_t>(step, x.size(axis) + 1)}, x);
+}
+
 Tensor contiguous(const Input& x) {
   const OpScope scope("contiguous", x.where);
   return x.is_contiguous() ? Tensor(x) : as_pytorch_would(dispatch(Copy{"contiguous", x.dtype(), true}, x), x, scope);
@@ -270,19 +328,5 @@ Tensor Tensor::detach() const {
   result.impl_->detached_at = impl_->requires_grad || impl_->wrapper ? ++detaches : impl_->detached_at;
   return result;
 }
-
-Tensor Tensor::reshape(const Shape& sizes, Location where) const { return backtape::reshape({*this, where}, sizes); }
-Tensor Tensor::flatten(Axis first, Axis last, Location where) const {
-  return backtape::flatten({*this, where}, first, last);
-}
-Tensor Tensor::transpose(Axis a, Axis b, Location where) const { return backtape::transpose({*this, where}, a, b); }
-Tensor Tensor::mT(Location where) const { return transpose(-2, -1, where); }
-Tensor Tensor::permute(const Shape& axes, Location where) const { return backtape::permute({*this, where}, axes); }
-Tensor Tensor::squeeze(Axis axis, Location where) const { return backtape::squeeze({*this, where}, axis); }
-Tensor Tensor::unsqueeze(Axis axis, Location where) const { return backtape::unsqueeze({*this, where}, axis); }
-Tensor Tensor::expand(const Shape& sizes, Location where) const { return backtape::expand({*this, where}, sizes); }
-Tensor Tensor::contiguous(Location where) const { return backtape::contiguous({*this, where}); }
-Tensor Tensor::clone(Location where) const { return backtape::clone({*this, where}); }
-Tensor Tensor::to(DType type, Location where) const { return backtape::to({*this, where}, type); }
 
 }  // namespace backtape

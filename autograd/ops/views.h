@@ -35,6 +35,15 @@ Tensor slice(const Input& x, Axis axis, std::optional<int64_t> start, std::optio
 /// One index along an axis, which goes.
 Tensor select(const Input& x, Axis axis, Integer index);
 
+/// `length` indices along an axis, from `start`.
+Tensor narrow(const Input& x, Axis axis, Integer start, Integer length);
+/// Puts some axes in other places; the rest keep their order.
+Tensor movedim(const Input& x, const Shape& from, const Shape& to);
+/// Splits an axis into several, of which one size may be −1.
+Tensor unflatten(const Input& x, Axis axis, const Shape& sizes);
+/// The windows of `size` elements along an axis, `step` apart, with their elements on a new last axis.
+Tensor unfold(const Input& x, Axis axis, Integer size, Integer step);
+
 /// x itself if it is row-major, or else such a copy.
 Tensor contiguous(const Input& x);
 /// A copy with elements of its own, through which gradients flow.

@@ -2,32 +2,51 @@
 
 namespace backtape::detail {
 
-kernels::Window window_over(const Shape& images, Size2 kernel, Size2 stride, Size2 padding, Size2 dilation) {
-  kernels::Window window{images[1],
-                         {images[2], images[3]},
-                         {},
-                         {kernel.down, kernel.across},
-                         {stride.down, stride.across},
-                         {padding.down, padding.across},
-                         {dilation.down, dilation.across}};
+Shape sizes_along(SpatialSize size, int64_t axes) {
   constexpr int64_t kLargest = int64_t{1} << 30;
-  for (const int axis : {0, 1}) {
-    for (const int64_t size :
-         {window.kernel[axis], window.stride[axis], window.dilation[axis], window.padding[axis] + 1}) {
-      require(size >= 1 && size <= kLargest,
-              "kernel size, stride and dilation must be positive, and padding not negative, for {}", images);
-    }
-    const int64_t span = (window.kernel[axis] - 1) * window.dilation[axis] + 1;
-    const int64_t room = window.image[axis] + 2 * window.padding[axis];
-    require(span <= room && window.image[axis] > 0 && window.channels > 0,
-            "a window that spans {} does not fit the input {}, padded to {}", span, images, room);
-    window.result[axis] = (room - span) / window.stride[axis] + 1;
+  Shape sizes;
+  for (int64_t axis = 0; axis < axes; ++axis) {
+    sizes.push_back(size.at(axis, axes));
+    require(sizes.back() >= 0 && sizes.back() <= kLargest,
+            "a size, stride, padding or dilation must be from 0 to {}, not {}", kLargest, sizes);
   }
-  return window;
+  return sizes;
+}
+
+SpatialSize spatial_size_of(const Shape& sizes) {
+  return sizes.size() == 1   ? SpatialSize(sizes[0])
+         : sizes.size() == 2 ? SpatialSize(sizes[0], sizes[1])
+                             : SpatialSize(sizes[0], sizes[1], sizes[2]);
+}
+
+SlidingWindow::SlidingWindow(const Shape& images, const Shape& kernel_size, SpatialSize strides, SpatialSize paddings,
+                             SpatialSize dilations, bool ceil_mode)
+    : image(images.part(2, images.size())),
+      kernel(kernel_size),
+      stride(sizes_along(strides, axes())),
+      padding(sizes_along(paddings, axes())),
+      dilation(sizes_along(dilations, axes())) {
+  for (int64_t axis = 0; axis < axes(); ++axis) {
+    require(kernel[axis] > 0 && stride[axis] > 0 && dilation[axis] > 0,
+            "kernel size, stride and dilation must be positive, for {}", images);
+    const int64_t room = image[axis] + 2 * padding[axis];
+    const int64_t slack = room - span(axis) + (ceil_mode ? stride[axis] - 1 : 0);
+    require(slack >= 0 && image[axis] > 0 && images[1] > 0,
+            "a window that spans {} does not fit the input {}, padded to {}", span(axis), images, room);
+    const int64_t moves = slack / stride[axis];
+    // No window of a pool starts in the padding at the end.
+    result.push_back(ceil_mode && moves * stride[axis] >= image[axis] + padding[axis] ? moves : moves + 1);
+  }
 }
 
 Tensor allocate_images(const Shape& shape, DType type) {
-  return allocate(shape, strides_in_order(shape, channels_last()), type);
+  return allocate(shape, strides_in_order(shape, channels_last(shape.size())), type);
+}
+
+pool::Vector<int64_t> pad_amounts(const Shape& before, const Shape& after) {
+  pool::Vector<int64_t> amounts;
+  for (int64_t axis = before.size(); axis-- > 0;) amounts.insert(amounts.end(), {before[axis], after[axis]});
+  return amounts;
 }
 
 }  // namespace backtape::detail

@@ -7,18 +7,18 @@ import sys
 from peers import CORES, HERE, Word, backtape_times, json_lines, libtorch_program, python
 
 GROUPS = {
-    "workloads": "classic_mlp wide_mlp spiral cnn transformer predict_one scalar_chain",
+    "workloads": "classic_mlp wide_mlp spiral cnn transformer predict_one scalar_chain gaussian_process",
     "transforms": "ode_gradient ode_jacobian per_sample",
     "models": "odd_widths batch_1 batch_7 batch_2048 float64 residual_cnn depthwise small_lstm hand_loss"
     " physics embedding",
-    "large": "resnet gpt lstm vgg mobile_net vit gru mlp_2048",
+    "large": "resnet gpt lstm vgg mobile_net vit gru mlp_2048 unet",
 }
 
 
 def peer_commands(name: str) -> list[list[Word]]:
     threads = sorted({"1", CORES})
     eager: list[Word] = [python("torch"), HERE / "with_torch.py", "eager", CORES]
-    if name == "gpt":
+    if name in ("gpt", "gaussian_process"):
         return [eager]
     if name in GROUPS["large"].split():
         return [[python("torch"), HERE / "models.py", CORES]]

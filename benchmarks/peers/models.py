@@ -133,7 +133,37 @@ def tagger() -> Task:
     return nn.ModuleList([lstm, head]), lambda: functional.cross_entropy(head(lstm(x)[0]).flatten(0, 1), y)
 
 
+class UNet(nn.Module):
+    """One level, with all those below it."""
+
+    def __init__(self, inputs: int, width: int, depth: int) -> None:
+        super().__init__()
+        self.down = self.two_convolutions(inputs, width)
+        self.below = None
+        if depth > 0:
+            grow = nn.ConvTranspose2d(2 * width, width, 2, 2)
+            self.below = nn.Sequential(nn.MaxPool2d(2), UNet(width, 2 * width, depth - 1), grow)
+            self.up = self.two_convolutions(2 * width, width)
+
+    @staticmethod
+    def two_convolutions(inputs: int, outputs: int) -> nn.Module:
+        units = [(nn.Conv2d(i, outputs, 3, padding=1), nn.GroupNorm(4, outputs), nn.SiLU()) for i in (inputs, outputs)]
+        return nn.Sequential(*units[0], *units[1])
+
+    def forward(self, x: Tensor) -> Tensor:
+        fine = self.down(x)
+        return fine if self.below is None else self.up(torch.cat([fine, self.below(fine)], 1))
+
+
+def unet() -> Task:
+    model = nn.Sequential(UNet(3, 32, 3), nn.Conv2d(32, 3, 1)).to(memory_format=torch.channels_last)
+    clean = torch.rand(8, 3, 64, 64).to(memory_format=torch.channels_last)
+    noisy = clean + 0.3 * torch.randn_like(clean)
+    return model, lambda: functional.mse_loss(model(noisy), clean)
+
+
 LARGE: dict[str, Callable[[], Task]] = {
+    "unet": unet,
     "resnet": resnet,
     "lstm": tagger,
     "vgg": vgg,

@@ -1,6 +1,7 @@
 // Models of real size that the kernels were not tuned for. peers/models.py has the same in PyTorch.
 
 #include "apps/examples/transformer.h"
+#include "apps/examples/unet.h"
 #include "benchmarks/workloads/training.h"
 
 namespace workloads {
@@ -54,9 +55,17 @@ void gru(benchmark::State& state) {
   time_large(state, bt::nn::Sequential(Reader(), bt::nn::Linear(400, 10)), {48, 50, 120});
 }
 
+void unet(benchmark::State& state) {
+  UNet model(3, 32, 3);
+  const bt::Tensor clean = bt::rand({8, 3, 64, 64});
+  const bt::Tensor noisy = clean + 0.3 * bt::randn_like(clean);
+  bt::nn::Adam optimizer(model.parameters(), {.lr = 1e-4});
+  time_training(state, optimizer, [&] { return bt::nn::mse_loss(model(noisy), clean); }, 3);
+}
+
 const bool has_large_models =
-    add("model/vgg", vgg) && add("model/mobile_net", mobile_net) && add("model/vit", vision_transformer) &&
-    add("model/gru", gru) &&
+    add("model/unet", unet) && add("model/vgg", vgg) && add("model/mobile_net", mobile_net) &&
+    add("model/vit", vision_transformer) && add("model/gru", gru) &&
     add("model/mlp_2048", [](auto& state) { time_large(state, mlp({2048, 2048, 2048, 2048, 10}), {256, 2048}); });
 
 }  // namespace

@@ -3,6 +3,7 @@
 // Tensors, their ops and their gradients: all of the target backtape::autograd.
 
 #include <backtape/autograd/backward.h>
+#include <backtape/autograd/linalg.h>
 #include <backtape/autograd/memory.h>
 #include <backtape/autograd/ops.h>
 #include <backtape/autograd/parallel.h>

@@ -2,6 +2,7 @@
 
 // The element-wise ops and softmax, as layers for a Sequential.
 
+#include <backtape/autograd/ops/factories.h>
 #include <backtape/autograd/ops/softmax.h>
 #include <backtape/autograd/ops/unary.h>
 #include <backtape/nn/layer.h>
@@ -39,6 +40,10 @@ struct Tanh : Activation<Tanh, tanh> {};
 struct Softplus : Activation<Softplus, softplus> {};
 struct SiLU : Activation<SiLU, silu> {};
 struct GELU : Activation<GELU, gelu> {};
+struct ReLU6 : Activation<ReLU6, relu6> {};
+struct Mish : Activation<Mish, mish> {};
+struct Hardswish : Activation<Hardswish, hardswish> {};
+struct LogSigmoid : Activation<LogSigmoid, logsigmoid> {};
 /// PyTorch's GELU("tanh").
 struct GELUTanh : Activation<GELUTanh, gelu_tanh> {};
 
@@ -49,11 +54,23 @@ struct LeakyReLU : TunedActivation<LeakyReLU, double, leaky_relu> {
 struct ELU : TunedActivation<ELU, double, elu> {
   explicit ELU(double alpha = 1) : TunedActivation(alpha) {}
 };
+struct GLU : TunedActivation<GLU, Axis, glu> {
+  explicit GLU(Axis axis = -1) : TunedActivation(axis) {}
+};
 struct Softmax : TunedActivation<Softmax, Axis, softmax> {
   explicit Softmax(Axis axis) : TunedActivation(axis) {}
 };
 struct LogSoftmax : TunedActivation<LogSoftmax, Axis, log_softmax> {
   explicit LogSoftmax(Axis axis) : TunedActivation(axis) {}
+};
+
+/// A leaky ReLU that learns its slope: one, or one for each channel.
+struct PReLU : BuiltInLayer<PReLU> {
+  explicit PReLU(int64_t slopes = 1, double initial = 0.25)
+      : Layer(slopes, initial), weight(add_parameter("weight", full({slopes}, initial))) {}
+  Tensor forward(const Tensor& x) const { return prelu(x, weight); }
+
+  Tensor& weight;
 };
 
 /// Passes its input on.

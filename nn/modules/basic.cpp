@@ -34,6 +34,10 @@ Dropout::Dropout(double p) : Layer(p), p_(p) {
 
 Tensor Dropout::forward(const Tensor& x) const { return dropout(x, p_, is_training()); }
 
+Dropout2d::Dropout2d(double p) : Layer(p), p_(p) {
+  require(p >= 0 && p <= 1, "Dropout2d: p must lie in [0, 1], and is {}", p);
+}
+
 Embedding::Embedding(int64_t count, int64_t width, EmbeddingOptions options)
     : Layer(count, width, options), weight(add_parameter("weight", randn({count, width}))), options_(options) {
   if (options.padding_idx) weight.detach()[*options.padding_idx] = 0;

@@ -35,11 +35,34 @@ class Flatten : public BuiltInLayer<Flatten> {
   int64_t last_;
 };
 
+/// Splits an axis into several.
+class Unflatten : public BuiltInLayer<Unflatten> {
+ public:
+  Unflatten(Axis axis, const Shape& sizes) : Layer(axis, sizes), axis_(axis), sizes_(sizes) {}
+  Tensor forward(const Tensor& x) const { return x.unflatten(axis_, sizes_); }
+
+ private:
+  int64_t axis_;
+  Shape sizes_;
+};
+
 /// Zeroes elements with probability p in training mode, and scales the others up.
 class Dropout : public BuiltInLayer<Dropout> {
  public:
   explicit Dropout(double p = 0.5);
   Tensor forward(const Tensor& x) const;
+
+ private:
+  std::string settings() const override { return fmt::format("{}", p_); }
+
+  double p_;
+};
+
+/// The same for whole channels of [batch, channels, ...].
+class Dropout2d : public BuiltInLayer<Dropout2d> {
+ public:
+  explicit Dropout2d(double p = 0.5);
+  Tensor forward(const Tensor& x) const { return x.dropout2d(p_, is_training()); }
 
  private:
   std::string settings() const override { return fmt::format("{}", p_); }

@@ -103,6 +103,7 @@ class Optimizer {
 
  private:
   friend class LambdaLR;
+  friend class ReduceLROnPlateau;
 
   void add_group(const std::vector<Tensor>& params, ParamGroup settings);
   ParamGroups& groups() const;

@@ -1,4 +1,4 @@
-#include <backtape/autograd/ops/update.h>
+#include <backtape/autograd/ops.h>
 #include <backtape/nn/names.h>
 #include <backtape/nn/optim/optimizers.h>
 
@@ -48,6 +48,24 @@ void update_adam(Tensor& weights, const Tensor& grad, ParamState& state, const P
                  .may_wait = true});
 }
 
+void update_adagrad(Tensor& weights, const Tensor& grad, ParamState& state, const ParamGroup& group) {
+  const Tensor slope = group.weight_decay != 0 ? grad + group.weight_decay * weights : grad;
+  Tensor& squares = state["sum"];
+  if (state.steps == 1) squares.fill_(group.extra.at("initial_accumulator_value"));
+  squares += square(slope);
+  weights -= slope / (sqrt(squares) + group.eps) *
+             (group.lr / (1 + static_cast<double>(state.steps - 1) * group.extra.at("lr_decay")));
+}
+
+ParamGroup settings_of(const AdagradOptions& options) {
+  require(options.lr_decay >= 0 && options.initial_accumulator_value >= 0,
+          "Adagrad: the decay and the initial sum must not be negative");
+  return {.lr = options.lr,
+          .weight_decay = options.weight_decay,
+          .eps = options.eps,
+          .extra = {{"lr_decay", options.lr_decay}, {"initial_accumulator_value", options.initial_accumulator_value}}};
+}
+
 ParamGroup settings_of(const SGDOptions& options) {
   return {.lr = options.lr,
           .weight_decay = options.weight_decay,
@@ -85,6 +103,9 @@ Adam::Adam(const Tensors& params, AdamOptions options)
 AdamW::AdamW(const Tensors& params, AdamOptions options)
     : Optimizer("adamw", params, settings_of(options, 0.01), update_adam<true>) {}
 
+Adagrad::Adagrad(const Tensors& params, AdagradOptions options)
+    : Optimizer("adagrad", params, settings_of(options), update_adagrad) {}
+
 Optimizer make_optimizer(std::string_view name, const Tensors& params, GroupOptions options) {
   const struct {
     const char* name;
@@ -96,7 +117,8 @@ Optimizer make_optimizer(std::string_view name, const Tensors& params, GroupOpti
                  {"nesterov", "sgd", settings_of(SGDOptions{.momentum = 0.9, .nesterov = true}), update_sgd},
                  {"rmsprop", "rmsprop", settings_of(RMSPropOptions()), update_rmsprop},
                  {"adam", "adam", settings_of({}, 0), update_adam<false>},
-                 {"adamw", "adamw", settings_of({}, 0.01), update_adam<true>}};
+                 {"adamw", "adamw", settings_of({}, 0.01), update_adam<true>},
+                 {"adagrad", "adagrad", settings_of(AdagradOptions()), update_adagrad}};
   const auto& choice = find_by_name(choices, name, "optimizer");
   return {choice.kind, params, options.applied_to(choice.settings), choice.update};
 }

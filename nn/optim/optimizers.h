@@ -1,6 +1,6 @@
 #pragma once
 
-// PyTorch's optimizers. Each updates a parameter in one fused pass.
+// PyTorch's optimizers. All but Adagrad update a parameter in one fused pass.
 
 #include <backtape/nn/optim/optimizer.h>
 
@@ -49,7 +49,20 @@ struct AdamW : Optimizer {
   explicit AdamW(const std::vector<Tensor>& params, AdamOptions options = {});
 };
 
-/// "sgd", "momentum", "nesterov" (both with momentum 0.9), "rmsprop", "adam" or "adamw", in any letter case.
+/// PyTorch's settings and defaults for Adagrad.
+struct AdagradOptions {
+  double lr = 1e-2;
+  double lr_decay = 0;
+  double weight_decay = 0;
+  double initial_accumulator_value = 0;
+  double eps = 1e-10;
+};
+/// Divides each step by the root of the sum of all squared gradients so far.
+struct Adagrad : Optimizer {
+  explicit Adagrad(const std::vector<Tensor>& params, AdagradOptions options = {});
+};
+
+/// "sgd", "momentum", "nesterov" (both with momentum 0.9), "rmsprop", "adam", "adamw" or "adagrad", in any letter case.
 Optimizer make_optimizer(std::string_view name, const std::vector<Tensor>& params, GroupOptions options = {});
 
 /// Scales the gradients down so that their joint 2-norm is at most `max_norm`, and returns the norm

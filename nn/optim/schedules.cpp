@@ -1,3 +1,4 @@
+#include <backtape/autograd/ops/factories.h>
 #include <backtape/nn/optim/schedules.h>
 
 #include <algorithm>
@@ -16,6 +17,12 @@ double along_cosine(double from, double to, double share) {
   return to + (from - to) * (1 + std::cos(std::numbers::pi * share)) / 2;
 }
 
+std::shared_ptr<ParamGroups> living(const std::weak_ptr<ParamGroups>& weak) {
+  std::shared_ptr<ParamGroups> groups = weak.lock();
+  require(groups != nullptr, "the schedule's optimizer has been destroyed or replaced");
+  return groups;
+}
+
 void require_steps(const char* name, int64_t steps) {
   require(steps > 0, "{}: the number of steps is {}", name, steps);
 }
@@ -31,11 +38,7 @@ LambdaLR::LambdaLR(Optimizer& optimizer, Curve factor, Curve momentum, int64_t c
   move_to(0);
 }
 
-std::shared_ptr<ParamGroups> LambdaLR::groups() const {
-  std::shared_ptr<ParamGroups> groups = groups_.lock();
-  require(groups != nullptr, "the schedule's optimizer has been destroyed or replaced");
-  return groups;
-}
+std::shared_ptr<ParamGroups> LambdaLR::groups() const { return living(groups_); }
 
 double LambdaLR::factor_at(int64_t steps) const {
   const double factor = curve_(steps);
@@ -75,6 +78,15 @@ Schedule StepLR(Optimizer& optimizer, Integer step_size, double gamma) {
   return {optimizer, [=](int64_t steps) { return std::pow(gamma, steps / step_size); }, {}, 0};
 }
 
+Schedule ExponentialLR(Optimizer& optimizer, double gamma) { return StepLR(optimizer, 1, gamma); }
+
+Schedule MultiStepLR(Optimizer& optimizer, std::vector<int64_t> milestones, double gamma) {
+  const auto curve = [gamma, milestones = std::move(milestones)](int64_t steps) {
+    return std::pow(gamma, std::ranges::count_if(milestones, [&](int64_t milestone) { return milestone <= steps; }));
+  };
+  return {optimizer, curve, {}, 0};
+}
+
 Schedule CosineAnnealingLR(Optimizer& optimizer, Integer total_steps, CosineOptions options) {
   require_steps("CosineAnnealingLR", total_steps);
   const auto curve = [=, warmup = static_cast<double>(options.warmup_steps)](int64_t steps) {
@@ -106,6 +118,44 @@ Schedule OneCycleLR(Optimizer& optimizer, Integer total_steps, OneCycleOptions o
   const double first = 1 / options.div_factor;
   return {optimizer, curve(first, 1, first / options.final_div_factor),
           options.cycle_momentum ? curve(0.95, 0.85, 0.95) : nullptr};
+}
+
+ReduceLROnPlateau::ReduceLROnPlateau(Optimizer& optimizer, PlateauOptions options)
+    : groups_(optimizer.groups_), options_(options), best_(INFINITY) {
+  require(options.factor > 0 && options.factor < 1, "ReduceLROnPlateau: the factor must lie between 0 and 1, and is {}",
+          options.factor);
+}
+
+void ReduceLROnPlateau::step(double metric) {
+  const auto groups = living(groups_);
+  const double value = options_.mode == PlateauMode::Min ? metric : -metric;
+  const bool is_relative = options_.threshold_mode == ThresholdMode::Rel && std::isfinite(best_);
+  const bool is_better = value < best_ - options_.threshold * (is_relative ? std::abs(best_) : 1);
+  if (is_better) best_ = value;
+  bad_steps_ = is_better || cooldown_left_ > 0 ? 0 : bad_steps_ + 1;
+  cooldown_left_ = std::max<int64_t>(cooldown_left_ - 1, 0);
+  if (bad_steps_ <= options_.patience) return;
+  for (ParamGroup& group : groups->list) {
+    const double lower = std::max(group.lr * options_.factor, options_.min_lr);
+    if (group.lr - lower > options_.eps) group.lr = lower;
+  }
+  cooldown_left_ = options_.cooldown;
+  bad_steps_ = 0;
+}
+
+data::NamedTensors ReduceLROnPlateau::state_dict() const {
+  return {{"best", tensor(best_, kFloat64)},
+          {"num_bad_epochs", tensor(bad_steps_)},
+          {"cooldown_counter", tensor(cooldown_left_)}};
+}
+
+void ReduceLROnPlateau::load_state_dict(const data::NamedTensors& saved) {
+  for (const auto& [name, own] : state_dict())
+    require(saved.contains(name) && saved.at(name).numel() == 1, "ReduceLROnPlateau: the state has no number \"{}\"",
+            name);
+  best_ = saved.at("best").item();
+  bad_steps_ = saved.at("num_bad_epochs").item<int64_t>();
+  cooldown_left_ = saved.at("cooldown_counter").item<int64_t>();
 }
 
 }  // namespace backtape::nn

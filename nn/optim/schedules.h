@@ -45,6 +45,10 @@ using Schedule = LambdaLR;
 /// Multiplies the rate by `gamma` every `step_size` steps.
 Schedule StepLR(Optimizer& optimizer, Integer step_size, double gamma = 0.1);
 
+/// The same at every step, and at each of the given steps.
+Schedule ExponentialLR(Optimizer& optimizer, double gamma);
+Schedule MultiStepLR(Optimizer& optimizer, std::vector<int64_t> milestones, double gamma = 0.1);
+
 /// The two ends of a cosine schedule.
 struct CosineOptions {
   double final_factor = 0;
@@ -72,5 +76,39 @@ struct OneCycleOptions {
 };
 /// Up to the optimizer's rate, which is the peak, and down again, along cosines.
 Schedule OneCycleLR(Optimizer& optimizer, Integer total_steps, OneCycleOptions options = {});
+
+/// Whether a metric is better when it is lower or higher, and whether a threshold is a share of the best or a number.
+enum class PlateauMode : std::uint8_t { Min, Max };
+enum class ThresholdMode : std::uint8_t { Rel, Abs };
+
+/// PyTorch's settings and defaults for ReduceLROnPlateau.
+struct PlateauOptions {
+  PlateauMode mode = PlateauMode::Min;
+  double factor = 0.1;
+  int64_t patience = 10;    ///< Steps without progress that are borne.
+  double threshold = 1e-4;  ///< What counts as progress.
+  ThresholdMode threshold_mode = ThresholdMode::Rel;
+  int64_t cooldown = 0;  ///< Steps after a cut that do not count.
+  double min_lr = 0;
+  double eps = 1e-8;  ///< A smaller cut is not made.
+};
+
+/// Cuts the rates when a metric stops improving. Step it with that metric, as in `train`'s `on_epoch`.
+class ReduceLROnPlateau {
+ public:
+  explicit ReduceLROnPlateau(Optimizer& optimizer, PlateauOptions options = {});
+  void step(double metric);
+
+  /// What it has seen. The rates are in the optimizer's state.
+  data::NamedTensors state_dict() const;
+  void load_state_dict(const data::NamedTensors& saved);
+
+ private:
+  std::weak_ptr<ParamGroups> groups_;
+  PlateauOptions options_;
+  double best_;  // negated if higher is better
+  int64_t bad_steps_ = 0;
+  int64_t cooldown_left_ = 0;
+};
 
 }  // namespace backtape::nn

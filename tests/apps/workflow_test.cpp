@@ -122,7 +122,7 @@ TEST_F(Workflow, TheSpiralsAreLearnedAndDrawn) {
 #endif
 
 TEST_F(Workflow, TheSelfCheckingExamplesPass) {
-  for (const char* example : {"curve_fit", "custom_op", "ode_fit", "physics", "private_training"})
+  for (const char* example : {"curve_fit", "custom_op", "gaussian_process", "ode_fit", "physics", "private_training"})
     EXPECT_EQ(shell(fmt::format("example-{}", example)).status, 0) << example;
 }
 
@@ -130,6 +130,17 @@ TEST_F(Workflow, TheTransformerLearnsAText) {
   const Outcome outcome = shell("yes 'déjà-vu fox' | head -30 >text; example-text text 40");
   EXPECT_THAT(outcome.out, HasSubstr("déjà-vu fox\ndéjà-vu fox\n"));
   EXPECT_THAT(shell("echo short >text; example-text text").err, HasSubstr("at least 65"));
+}
+
+TEST_F(Workflow, TheLlamaLearnsAText) {
+  EXPECT_THAT(shell("yes 'a quick fox' | head -30 >text; example-llama text 40").out,
+              HasSubstr("a quick fox\na quick fox\n"));
+}
+
+TEST_F(Workflow, TheUNetTakesNoiseOffAndDraws) {
+  EXPECT_THAT(shell("example-denoise bars restored.png 40").out,
+              testing::ContainsRegex(R"(0\.1[0-9]+ before, 0\.0[0-3][0-9] after)"));
+  EXPECT_EQ(data::read_picture(folder / "restored.png").shape(), Shape(36, 120, 4));
 }
 
 TEST_F(Workflow, TheAutoencoderLearnsAndDraws) {

@@ -64,7 +64,7 @@ TEST(ForwardMode, AWriteThatItCannotFollowIsRefused) {
     return old;
   };
   EXPECT_ERROR(slope(through_an_old_view, tensor(1.0)), "take the view again");
-  EXPECT_ERROR(slope([](const Tensor& x) { return x[tensor({0})] = 1, x; }, ones({2})), "temporary copy");
+  EXPECT_ERROR(slope([](const Tensor& x) { return x[tensor({0})][0] = 1, x; }, ones({2})), "temporary copy");
   const Tensor weight = leaf(1.0);
   const NoGradGuard no_grad;
   EXPECT_ERROR(slope([&](const Tensor& x) { return weight.copy_(x); }, at(2)), "cannot change a leaf");

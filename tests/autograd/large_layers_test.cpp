@@ -6,7 +6,7 @@ namespace backtape {
 namespace {
 
 /// The result, then the gradients of its product with `upstream`.
-Tensors convolved(const Tensors& inputs, const Tensor& upstream, Size2 padding, DType type) {
+Tensors convolved(const Tensors& inputs, const Tensor& upstream, SpatialSize padding, DType type) {
   Tensors own;
   for (const Tensor& x : inputs) own.push_back(x.detach().to(type).requires_grad_());
   const Tensor y = conv2d(own[0], own[1], own[2], {.padding = padding});
@@ -20,7 +20,7 @@ TEST(Winograd, IsCloseToFloat64AndIgnoresTheThreadsAndTheBatch) {
   struct Size {
     Shape input;
     int64_t outputs;
-    Size2 padding;
+    SpatialSize padding;
   };
   for (const auto& [input, outputs, padding] : {Size{{3, 64, 8, 8}, 64, 1},
                                                 {{2, 37, 9, 6}, 203, {0, 3}},
@@ -29,7 +29,7 @@ TEST(Winograd, IsCloseToFloat64AndIgnoresTheThreadsAndTheBatch) {
     SCOPED_TRACE(to_string(input));
     const Tensors inputs = {relu(randn(input)), randn({outputs, input[1], 3, 3}), randn({outputs})};
     const Tensor upstream =
-        randn({input[0], outputs, input[2] + 2 * padding.down - 2, input[3] + 2 * padding.across - 2});
+        randn({input[0], outputs, input[2] + 2 * padding.at(0, 2) - 2, input[3] + 2 * padding.at(1, 2) - 2});
     const Tensors expected = convolved(inputs, upstream, padding, kFloat64);
     const Tensors found = (Threads(1), convolved(inputs, upstream, padding, kFloat32));
     for (size_t i = 0; i < found.size(); ++i)

@@ -242,7 +242,7 @@ TEST_P(Op, ForwardModeNestsWithItselfAndWithReverseMode) {
 
 /// The ops whose results' sizes depend on values.
 bool has_no_fixed_shape(const Row& row) {
-  return row.name == "nonzero" || row.name == "masked_select" || row.name == "index_by_mask";
+  return row.name == "nonzero" || row.name == "masked_select" || row.name == "index_by_mask" || row.name == "bincount";
 }
 
 /// The cases that the op accepts.
@@ -298,7 +298,7 @@ TEST_P(Op, UnderVmapMeansWhatTheLoopMeans) {
           mixed[i] = (subset >> i & 1) != 0 ? example[next++] : mixed[i];
         return results_of(row, mixed, true);
       };
-      if (has_no_fixed_shape(row) && subset >> (inputs.size() - 1) != 0) {
+      if (has_no_fixed_shape(row) && (row.name == "bincount" ? subset & 1 : subset >> (inputs.size() - 1)) != 0) {
         EXPECT_THAT(error_of([&] { vmap(on_example, {.in_dims = axis})(batches); }),
                     testing::ContainsRegex("depends on the values.*rows.cpp"));
         continue;

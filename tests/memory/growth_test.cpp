@@ -69,7 +69,7 @@ TEST(Growth, ReductionsMakeNoWideOrFilledInCopy) {
       [](const Tensor& x) { return all(x, 0) || any(x); },
       [](const Tensor& x) { return max(x, 1).values + amin(x) + argmax(x) + topk(x, 1).values[0]; },
       [](const Tensor& x) { return tensor(allclose(x, x) && equal(x, x) && all_finite(x)); },
-      [](const Tensor& x) { return x[tensor({1, 2})]; },
+      [](const Tensor& x) -> Tensor { return x[tensor({1, 2})]; },
       [](const Tensor& x) {
         return is_floating(x.dtype()) ? norm(x) + norm(x, 1, 0) + norm(x, 3) + norm(x, INFINITY) : x;
       }};

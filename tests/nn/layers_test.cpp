@@ -122,7 +122,7 @@ TEST(Optimizers, AStateHoldsEverySetting) {
 
 TEST(Optimizers, RefuseWhatCannotWork) {
   const Tensor w = leaf({1.0});
-  EXPECT_ERROR(make_optimizer("lion", {w}), "choose from sgd, momentum, nesterov, rmsprop, adam, adamw");
+  EXPECT_ERROR(make_optimizer("lion", {w}), "choose from sgd, momentum, nesterov, rmsprop, adam, adamw, adagrad");
   EXPECT_ERROR(SGD({w * 2}), "no parameter");
   EXPECT_ERROR(SGD(Tensors()), "no parameters");
   EXPECT_ERROR(Adam({w}, {.lr = -1}), "learning rate");

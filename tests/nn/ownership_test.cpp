@@ -135,7 +135,7 @@ TEST(Ownership, AWriteThroughWhatPyTorchWouldViewArrivesOrThrows) {
   const NoGradGuard no_grad;
   for (const Tensor& whole : {conv.weight, conv.weight.grad(), images, softmax(ones({2, 3}), 0)}) {
     for (Tensor view : {whole.flatten(), whole.reshape({-1, 2})[0], whole.contiguous(), whole.detach().flatten(),
-                        whole[Slice(0, 2)].flatten(), whole[tensor(1)]}) {
+                        whole[Slice(0, 2)].flatten(), Tensor(whole[tensor(1)])}) {
       EXPECT_ERROR(view += 1, "where PyTorch would have a view");
       EXPECT_ERROR(init::ones_(view), "where PyTorch would have a view");
     }

@@ -82,8 +82,9 @@ TEST(Trajectory, Optimizers) {
   expect_for_mlp("adam_decay", {[](auto& all) {
                    return Adam(all, {.lr = 0.01, .betas = {0.8, 0.9}, .eps = 1e-3, .weight_decay = 0.1});
                  }});
-  for (const char* name : {"rmsprop", "adam", "adamw"})
+  for (const char* name : {"rmsprop", "adam", "adamw", "adagrad"})
     expect_for_mlp(name, {[&](auto& all) { return make_optimizer(name, all); }});
+  expect_for_mlp("adagrad_decay", {[](auto& all) { return Adagrad(all, {0.1, 0.05, 0.1, 0.2}); }});
   expect_for_mlp("groups", {[](auto& all) {
                    AdamW optimizer({all[0], all[1]}, {.lr = 0.02});
                    optimizer.add_param_group({all[2], all[3]}, {.weight_decay = 0.5});
@@ -95,6 +96,8 @@ TEST(Trajectory, SchedulesAndClipping) {
   expect_for_mlp("step", {plain_sgd, [](Optimizer& of) { return StepLR(of, 6, 0.5); }});
   expect_for_mlp("cosine",
                  {plain_sgd, [](Optimizer& of) { return CosineAnnealingLR(of, kSteps, {.final_factor = 0.1}); }});
+  expect_for_mlp("exponential", {plain_sgd, [](Optimizer& of) { return ExponentialLR(of, 0.9); }});
+  expect_for_mlp("multi_step", {plain_sgd, [](Optimizer& of) { return MultiStepLR(of, {3, 9, 9}, 0.5); }});
   expect_for_mlp("warm_up", {plain_sgd, [](Optimizer& of) { return LinearLR(of, 0.1, 8); }});
   expect_for_mlp("one_cycle", {.schedule = [](Optimizer& of) { return OneCycleLR(of, kSteps); }});
   expect_for_mlp("clip_norm", {plain_sgd, {}, [](const Tensors& all) { clip_grad_norm_(all, 0.5); }});
@@ -141,6 +144,52 @@ TEST(Trajectory, RecurrentLayers) {
                          Calling(GRU(4, 5, {.bias = false, .bidirectional = true}),
                                  [](GRU& gru, const Tensor& x) { return gru(x).output; }),
                          {6, 4});
+}
+
+TEST(Trajectory, VisionLayers) {
+  expect_pytorchs_losses(
+      "decoder",
+      Sequential{ConvTranspose2d(4, 6, 3, {.stride = 2, .padding = 1, .output_padding = 1, .groups = 2}),
+                 GroupNorm(2, 6), PReLU(6), Upsample({.scale_factor = 1.5, .mode = Interpolation::Bilinear}),
+                 Conv2d(6, 8, {2, 3}, {.padding = "same", .padding_mode = PadMode::Reflect}),
+                 InstanceNorm2d(8, {.affine = true, .track_running_stats = true}), Mish(), PixelShuffle(2),
+                 AdaptiveAvgPool2d({3, 5}), RMSNorm(5)}
+          .clone(),
+      {3, 4, 2, 3});
+  expect_pytorchs_losses("volumes",
+                         Sequential{Unflatten(1, {2, 3}), Conv3d(2, 4, 2, {.padding = 1}), BatchNorm3d(4), Hardswish(),
+                                    MaxPool3d(2, {.ceil_mode = true}), ConvTranspose3d(4, 2, 2), ReLU6(),
+                                    AvgPool3d(2, {.stride = 1}), AdaptiveMaxPool3d({1, 2, 4}), GLU(), LogSigmoid()}
+                             .clone(),
+                         {3, 6, 4, 5});
+}
+
+TEST(Trajectory, CellsAndPlainRecurrences) {
+  expect_pytorchs_losses("rnn",
+                         Calling(RNN(4, 5, {.num_layers = 2, .bidirectional = true}).clone(),
+                                 [](RNN& rnn, const Tensor& x) { return rnn(x).output; }),
+                         {6, 3, 4});
+  const auto twice = [](auto& cell, const Tensor& x) { return cell(x[1], cell(x[0])); };
+  expect_pytorchs_losses("rnn_cell", Calling(RNNCell(4, 5, {.nonlinearity = Nonlinearity::ReLU}), twice), {2, 3, 4});
+  expect_pytorchs_losses("gru_cell", Calling(GRUCell(4, 5).clone(), twice), {2, 3, 4});
+  expect_pytorchs_losses(
+      "lstm_cell",
+      Calling(LSTMCell(4, 5, {.bias = false}), [&](LSTMCell& cell, const Tensor& x) { return twice(cell, x).h; }),
+      {2, 3, 4});
+}
+
+TEST(Trajectory, TransformerLayers) {
+  expect_pytorchs_losses("encoder_layer", TransformerEncoderLayer(6, 2, {.dim_feedforward = 9, .dropout = 0}).clone(),
+                         {5, 3, 6});
+  expect_pytorchs_losses(
+      "decoder_layer",
+      Calling(
+          TransformerDecoderLayer(
+              6, 2, {.dim_feedforward = 9, .dropout = 0, .activation = gelu, .batch_first = true, .norm_first = true}),
+          [](TransformerDecoderLayer& layer, const Tensor& x) {
+            return layer(x, 2 * x[{Slice(), Slice(1)}], {.is_causal = true});
+          }),
+      {3, 5, 6});
 }
 
 TEST(Trajectory, Attention) {

@@ -22,11 +22,12 @@ std::vector<Draw> draws_for(const Row& row, Sizes sizes) {
   std::istringstream words(row.inputs);
   for (std::string word; words >> word;) {
     Draw& draw = draws.emplace_back();
-    const size_t mark = std::min(word.find_first_of("+%?<"), word.size());
+    const size_t mark = std::min(word.find_first_of("+~%?<"), word.size());
     for (const char letter : word.substr(0, mark)) {
       if (letter != '_') draw.shape.push_back(size_of(letter));
     }
     if (word[mark] == '+') draw.low = 0.3;
+    if (word[mark] == '~') draw.low = -0.9, draw.high = 0.9;
     if (word[mark] == '%') draw = {draw.shape, 0.05, 0.95, '%'};
     if (word[mark] == '?') draw.kind = '?';
     if (word[mark] == '<') draw = {draw.shape, 0, static_cast<double>(size_of(word[mark + 1])), '<'};

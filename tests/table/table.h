@@ -9,7 +9,8 @@ namespace backtape::table {
 struct Row {
   std::string name;
   /// A word for each input. Its letters (r, c, k) and digits are the sizes of its axes, and "_" has none.
-  /// Then may follow: "+" positive, "%" between 0 and 1 without a gradient, "?" bool, "<c" indices below c.
+  /// Then may follow: "+" positive, "~" inside ±1, "%" between 0 and 1 without a gradient, "?" bool, "<c" indices below
+  /// c.
   std::string inputs;
   /// PyTorch's version, on x, y, z, w and v.
   std::string torch;

@@ -71,6 +71,15 @@ HWY_INLINE auto wrapping(V value) {
   }
 }
 
+/// The op refuses an integer divisor of 0, and −1 could overflow.
+HWY_INLINE int64_t truncated_remainder(int64_t a, int64_t b) { return b == 0 || b == -1 ? 0 : a % b; }
+template <class T>
+HWY_INLINE Pack<T> truncated_remainder(Pack<T> a, Pack<T> b) {
+  // The lanes past the end hold zeros, which would take the slow way.
+  const Mask<T> is_void = b == 0;
+  return where(is_void, NAN, fmod(a, where(is_void, 1, b)));
+}
+
 /// A negative exponent gives the integer part of the true power.
 int64_t power(int64_t base, int64_t exponent) {
   if (exponent < 0 && abs(base) != 1) return 0;
@@ -161,7 +170,16 @@ void add_for(Table& table) {
   binary[Binary::Mul] = arithmetic<T>([](auto, auto a, auto b) { return wrapping(a) * wrapping(b); });
   binary[Binary::Minimum] = arithmetic<T>([](auto, auto a, auto b) { return minimum(a, b); });
   binary[Binary::Maximum] = arithmetic<T>([](auto, auto a, auto b) { return maximum(a, b); });
+  binary[Binary::Fmod] = arithmetic<T>([](auto, auto a, auto b) { return truncated_remainder(a, b); });
+  binary[Binary::Remainder] = arithmetic<T>([](auto, auto a, auto b) {
+    const auto rest = truncated_remainder(a, b);
+    return where(b < 0, where(rest > 0, wrapping(rest) + wrapping(b), wrapping(rest)),
+                 where(rest < 0, wrapping(rest) + wrapping(b), wrapping(rest)));
+  });
   if constexpr (std::floating_point<T>) {
+    binary[Binary::Atan2] = arithmetic<T>([](auto, auto a, auto b) { return libm::atan2(a, b); });
+    binary[Binary::LogAddExp] =
+        arithmetic<T>([](auto, auto a, auto b) { return maximum(a, b) + log1p(exp(where(a == b, 0, -abs(a - b)))); });
     binary[Binary::Div] = arithmetic<T>([](auto, auto a, auto b) { return a / b; });
     binary[Binary::Pow] =
         kIsSingle<T> ? power_of_floats : elementwise<T, T, T>([](double, double a, double b) { return ::pow(a, b); });

@@ -27,6 +27,7 @@ void fill(Table& table) {
   add_normalizations(table);
   add_cells(table);
   add_winograd(table);
+  add_factorizations(table);
   add_updates(table);
   add_chains(table);
   add_machine(table);

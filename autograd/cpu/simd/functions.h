@@ -3,7 +3,7 @@
 // Transcendental functions of a Pack. But for exp, Eigen or Highway computes the ordinary range, whichever
 // is faster; the C library computes the rare lanes outside it.
 
-#include <backtape/autograd/cpu/simd/pack.h>
+#include <backtape/autograd/cpu/simd/libm.h>
 
 #include <Eigen/Core>
 #include <hwy/contrib/math/math-inl.h>
@@ -24,44 +24,6 @@ HWY_INLINE Pack<T> through_eigen(Pack<T> x, Function function) {
   lanes = function(lanes);
   return Pack<T>::load(lanes.data());
 }
-
-template <class T>
-[[gnu::noinline]] Pack<T> through_libm(Pack<T> x, double (*function)(double)) {
-  T lanes[Pack<T>::kLanes];
-  x.store(lanes);
-  for (T& lane : lanes) lane = static_cast<T>(function(lane));
-  return Pack<T>::load(lanes);
-}
-
-// BACKTAPE_FROM_LIBM(name) defines libm_name on Packs. Recent glibc has vector forms of these functions for x86.
-#if defined(__x86_64__) && defined(__GLIBC__) && __GLIBC__ * 100 + __GLIBC_MINOR__ >= 235 && HWY_TARGET <= HWY_SSSE3
-#if HWY_TARGET <= HWY_AVX3
-#define BACKTAPE_FLOATS "_ZGVeN16"
-#define BACKTAPE_DOUBLES "_ZGVeN8"
-#elif HWY_TARGET == HWY_AVX2
-#define BACKTAPE_FLOATS "_ZGVdN8"
-#define BACKTAPE_DOUBLES "_ZGVdN4"
-#else
-#define BACKTAPE_FLOATS "_ZGVbN4"
-#define BACKTAPE_DOUBLES "_ZGVbN2"
-#endif
-using Floats = decltype(Pack<float>().raw.raw);
-using Doubles = decltype(Pack<double>().raw.raw);
-#define BACKTAPE_FROM_LIBM(name)                                      \
-  Floats vector_##name(Floats x) asm(BACKTAPE_FLOATS "v_" #name "f"); \
-  Doubles vector_##name(Doubles x) asm(BACKTAPE_DOUBLES "v_" #name);  \
-  template <class T>                                                  \
-  HWY_INLINE Pack<T> libm_##name(Pack<T> x) {                         \
-    return typename Pack<T>::Vector{vector_##name(x.raw.raw)};        \
-  }
-#else
-#define BACKTAPE_FROM_LIBM(name)              \
-  template <class T>                          \
-  HWY_INLINE Pack<T> libm_##name(Pack<T> x) { \
-    return through_libm(x, ::name);           \
-  }
-#endif
-BACKTAPE_FROM_LIBM(erf)
 
 /// `quick` in the lanes that are `ordinary`, and `exact(x)` in the others.
 template <class T>
@@ -158,13 +120,59 @@ HWY_INLINE Pack<T> erf(Pack<T> x) {
     // Eigen's approximation fails where its products become subnormal.
     return where(abs(x) < 1e-20, x * M_2_SQRTPI, within_one(through_eigen(x, [](const auto& a) { return a.erf(); })));
   }
-  return libm_erf(x);
+  return libm::erf(x);
 }
 
 template <class T>
 HWY_INLINE Pack<T> sigmoid(Pack<T> x) {
   const Pack<T> small = bounded_exp(-abs(x));
   return where(x < 0, small, 1) / (1 + small);
+}
+
+using libm::cosh, libm::sinh;  // the gradients need the names that tensors have
+
+template <class T>
+HWY_INLINE Pack<T> lgamma(Pack<T> x) {
+  return through_libm(x, [](double lane) {
+    int sign = 0;
+    return kIsSingle<T> ? ::lgammaf_r(static_cast<float>(lane), &sign) : ::lgamma_r(lane, &sign);
+  });
+}
+
+template <class T>
+HWY_INLINE Pack<T> digamma(Pack<T> x) {
+  return where(x == 0, -1 / x, through_libm(x, [](double lane) { return Eigen::numext::digamma(lane); }));
+}
+
+template <class T>
+HWY_INLINE Pack<T> digamma_derivative(Pack<T> x, std::type_identity_t<Pack<T>> order) {
+  // That is ζ(order + 1, x) times ± order!.
+  double factor = -1;
+  for (int n = 1; n <= static_cast<int>(order.first_lane()); ++n) factor *= -n;
+  const auto zeta = [](double power, double lane) { return lane == INFINITY ? 0 : Eigen::numext::zeta(power, lane); };
+  return factor * through_libm(order + 1, x, zeta);
+}
+
+template <class T>
+HWY_INLINE Pack<T> erfinv(Pack<T> x) {
+  const Pack<T> size = abs(x);
+  const Pack<T> y = -M_SQRT1_2 * through_eigen(0.5 * (1 - size), [](const auto& a) { return a.ndtri(); });
+  // 1 − |x| has lost the digits of a small x, which a Newton step brings back.
+  const Pack<T> near = where(size < 0.5, y, 0);
+  const Pack<T> better = near - (erf(near) - size) / M_2_SQRTPI * bounded_exp(near * near);
+  const Pack<T> result =
+      where(size < 1e-4, size / M_2_SQRTPI * (1 + M_PI / 12 * size * size), where(size < 0.5, better, y));
+  return hn::CopySign(where(size < 1, result, where(size == 1, INFINITY, Pack<T>(NAN))).raw, x.raw);
+}
+
+/// With a fused multiply-add it is exact, unless the quotient is huge or was rounded up to a whole number.
+template <class T>
+HWY_INLINE Pack<T> fmod(Pack<T> a, Pack<T> b) {
+  const Pack<T> quotient = trunc(abs(a / b));
+  const Pack<T> rest = mul_add(-quotient, abs(b), abs(a));
+  const Mask<T> ordinary = (quotient < (HWY_NATIVE_FMA ? 0x1p23 : 0)) & (rest >= 0);
+  const Pack<T> quick = hn::CopySign(rest.raw, a.raw);
+  return HWY_LIKELY(ordinary.all()) ? quick : where(ordinary, quick, through_libm(a, b, ::fmod));
 }
 
 }  // namespace backtape::kernels::BACKTAPE_ISA

@@ -29,10 +29,11 @@ HWY_INLINE Pack<T> row_variance(int64_t columns, const Element& element, Pack<T>
 
 /// The mean and 1 / the deviation of a row whose squares overflow.
 template <class T>
-[[gnu::noinline, gnu::cold]] void statistics_of_huge(const T* row, int64_t columns, Pack<T>& mean, Pack<T>& inverse) {
+[[gnu::noinline, gnu::cold]] void statistics_of_huge(const T* row, int64_t columns, bool is_centred, Pack<T>& mean,
+                                                     Pack<T>& inverse) {
   constexpr double kScale = sizeof(T) == 4 ? 0x1p-84 : 0x1p-600;
   const auto scaled = [&](int64_t i, int64_t lanes) { return Pack<T>::load(row + i, lanes) * kScale; };
-  mean = row_mean<T>(columns, scaled);
+  if (is_centred) mean = row_mean<T>(columns, scaled);
   inverse = kScale / sqrt(row_variance<T>(columns, scaled, mean));
   mean = mean / kScale;
 }
@@ -51,11 +52,11 @@ HWY_INLINE void with_row_statistics(const Normalization& n, const Body& body) {
     };
     P means[kBand];
     P inverses[kBand];
-    for (int64_t r = 0; r < height; ++r) means[r] = row_mean<T>(n.columns, row(r));
+    for (int64_t r = 0; r < height; ++r) means[r] = n.is_centred ? row_mean<T>(n.columns, row(r)) : P(0);
     for (int64_t r = 0; r < height; ++r) inverses[r] = 1 / sqrt(row_variance<T>(n.columns, row(r), means[r]) + n.eps);
     for (int64_t r = 0; r < height; ++r) {
       if (!(inverses[r].first_lane() > 0))
-        statistics_of_huge(static_cast<const T*>(n.x) + start(r), n.columns, means[r], inverses[r]);
+        statistics_of_huge(static_cast<const T*>(n.x) + start(r), n.columns, n.is_centred, means[r], inverses[r]);
       body(start(r), means[r], inverses[r]);
     }
   }
@@ -84,7 +85,7 @@ template <class T>
   with_row_statistics<T>(n, [&](int64_t row, P mean, P inverse) {
     const auto unit = [&](int64_t i, int64_t lanes) { return (at<T>(n.x, row + i, lanes) - mean) * inverse; };
     const auto h = [&](int64_t i, int64_t lanes) { return at<T>(n.grad, row + i, lanes) * at<T>(n.scale, i, lanes); };
-    const P mean_h = row_sum<T>(n.columns, h) * share;
+    const P mean_h = n.is_centred ? row_sum<T>(n.columns, h) * share : P(0);
     const P mean_hu =
         row_sum<T>(n.columns, [&](int64_t i, int64_t lanes) { return h(i, lanes) * unit(i, lanes); }) * share;
     for_each_pack<T>(n.columns, [&](int64_t i, int64_t lanes) {

@@ -92,6 +92,8 @@ struct Pack {
   friend HWY_INLINE Pack abs(Pack x) { return hn::Abs(x.raw); }
   friend HWY_INLINE Pack sqrt(Pack x) { return hn::Sqrt(x.raw); }
   friend HWY_INLINE Pack floor(Pack x) { return hn::Floor(x.raw); }
+  friend HWY_INLINE Pack round(Pack x) { return hn::Round(x.raw); }
+  friend HWY_INLINE Pack trunc(Pack x) { return hn::Trunc(x.raw); }
   /// The larger of two, where it does not matter what becomes of NaN.
   friend HWY_INLINE Pack quick_max(Pack a, Pack b) { return hn::Max(a.raw, b.raw); }
 };
@@ -130,6 +132,8 @@ HWY_INLINE auto where(bool condition, A a, B b) {
 }
 HWY_INLINE int64_t abs(int64_t x) { return x < 0 ? static_cast<int64_t>(0 - static_cast<uint64_t>(x)) : x; }
 HWY_INLINE int64_t floor(int64_t x) { return x; }
+HWY_INLINE int64_t round(int64_t x) { return x; }
+HWY_INLINE int64_t trunc(int64_t x) { return x; }
 
 template <class V>
 HWY_INLINE V sign(V x) {
@@ -185,6 +189,7 @@ void add_windows(Table& table);
 void add_normalizations(Table& table);
 void add_cells(Table& table);
 void add_winograd(Table& table);
+void add_factorizations(Table& table);
 void add_updates(Table& table);
 void add_chains(Table& table);
 void add_machine(Table& table);

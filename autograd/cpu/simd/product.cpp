@@ -136,6 +136,7 @@ class Multiplier {
 
     Tiles<T> tiles;
     tiles.depth = depths.size;
+    tiles.sign = p_.subtracts ? -1 : 1;
     tiles.marks = marks.strips;
     tiles.c_step = p_.c.row_stride;
     tiles.addend_step = is_first ? 0 : tiles.c_step;
@@ -204,7 +205,9 @@ template <class T>
       return Pack<T>::load(a + i, lanes) * Pack<T>::load(static_cast<const T*>(p.b.data) + i, lanes);
     });
     T& c = static_cast<T*>(p.c.data)[row * p.c.row_stride];
-    c = sum.first_lane() + (p.accumulates ? c : p.bias != nullptr ? *static_cast<const T*>(p.bias) : 0);
+    c = (p.subtracts ? -sum : sum).first_lane() + (p.accumulates       ? c
+                                                   : p.bias != nullptr ? *static_cast<const T*>(p.bias)
+                                                                       : 0);
   }
 }
 

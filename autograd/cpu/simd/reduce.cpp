@@ -9,10 +9,10 @@ template <Reduction kReduction, class V>
 HWY_INLINE V combine(V a, V b) {
   if constexpr (kReduction == Reduction::Min) return minimum(a, b);
   if constexpr (kReduction == Reduction::Max) return maximum(a, b);
-  if constexpr (std::integral<V>) {
-    return static_cast<V>(static_cast<uint64_t>(a) + static_cast<uint64_t>(b));  // wraps around
+  if constexpr (std::signed_integral<V>) {
+    return static_cast<V>(combine<kReduction>(static_cast<uint64_t>(a), static_cast<uint64_t>(b)));  // wraps around
   } else {
-    return a + b;
+    return kReduction == Reduction::Product ? a * b : a + b;
   }
 }
 
@@ -49,12 +49,25 @@ HWY_INLINE T reduce_row(const T* row, int64_t count) {
   return (kReduction == Reduction::Min ? -total.lane_max() : total.lane_max()).first_lane();
 }
 
+template <class T>
+HWY_INLINE T multiply_row(const T* row, int64_t count) {
+  using P = Pack<T>;
+  P product = 1;
+  for_each_pack<T>(
+      count, [&](int64_t i, int64_t lanes) { product = product * where(P::first(lanes), P::load(row + i, lanes), 1); });
+  T lanes[P::kLanes];
+  product.store(lanes);
+  for (int64_t i = 1; i < P::kLanes; ++i) lanes[0] *= lanes[i];
+  return lanes[0];
+}
+
 template <Reduction kReduction, class T>
 void reduce_each_row(int64_t rows, int64_t columns, const void* in, int64_t row_stride, void* out) {
   for (int64_t r = 0; r < rows; ++r) {
     const T* row = static_cast<const T*>(in) + r * row_stride;
     if constexpr (std::floating_point<T>) {
-      static_cast<T*>(out)[r] = reduce_row<kReduction>(row, columns);
+      static_cast<T*>(out)[r] =
+          kReduction == Reduction::Product ? multiply_row(row, columns) : reduce_row<kReduction>(row, columns);
     } else {
       T total = row[0];
       for (int64_t i = 1; i < columns; ++i) total = combine<kReduction>(total, row[i]);
@@ -113,9 +126,9 @@ void add_reductions(Table& table) {
   using enum Reduction;
   add_for<uint8_t, Min, Max>(table.of[kBool]);
   add_for<uint8_t, Min, Max>(table.of[kUInt8]);
-  add_for<int64_t, Sum, Min, Max>(table.of[kInt64]);
-  add_for<float, Sum, SumOfSquares, Min, Max>(table.of[kFloat32]);
-  add_for<double, Sum, SumOfSquares, Min, Max>(table.of[kFloat64]);
+  add_for<int64_t, Sum, Product, Min, Max>(table.of[kInt64]);
+  add_for<float, Sum, SumOfSquares, Product, Min, Max>(table.of[kFloat32]);
+  add_for<double, Sum, SumOfSquares, Product, Min, Max>(table.of[kFloat64]);
 }
 
 }  // namespace backtape::kernels::BACKTAPE_ISA

@@ -45,6 +45,7 @@ struct Tiles {
   int64_t c_step;
   const T* addend;  // the bias, c itself, or zeros
   int64_t addend_step;
+  T sign;  // of the product
 };
 
 template <class T, Walk kWalk, int kRows, int kVectors>
@@ -116,10 +117,11 @@ template <class T, Walk kWalk, int kRows, int kVectors>
     // Copies, because the compiler must assume that a vector store can change anything.
     const int64_t c_step = tiles.c_step;
     const int64_t addend_step = tiles.addend_step;
+    const P sign = P::splat(tiles.sign);
     const auto finish = [&](int64_t last_lanes) {
       const auto lanes = [&](int v) { return v == kVectors - 1 ? last_lanes : P::kLanes; };
       for_each_sum<kRows, kVectors>([&](int r, int v) {
-        sums[r][v] = sums[r][v] + P::load(addend + v * P::kLanes, lanes(v));
+        sums[r][v] = mul_add(sums[r][v], sign, P::load(addend + v * P::kLanes, lanes(v)));
         if (v == kVectors - 1) advance(addend, addend_step);
       });
       for_each_sum<kRows, kVectors>([&](int r, int v) {

@@ -60,10 +60,10 @@ void add_to_runs(const Runs& runs, const void* terms, const void* factor) {
 
 /// The taps of one window that lie inside the image, along one axis.
 struct TapRange {
-  TapRange(const Window& window, int axis, int64_t position)
-      : start(position * window.stride[axis] - window.padding[axis]), end(window.kernel[axis]) {
-    while (start + begin * window.dilation[axis] < 0) ++begin;
-    while (start + (end - 1) * window.dilation[axis] >= window.image[axis]) --end;
+  TapRange(const Window::Axis& axis, int64_t position)
+      : start(position * axis.stride - axis.padding), end(axis.kernel) {
+    while (start + begin * axis.dilation < 0) ++begin;
+    while (start + (end - 1) * axis.dilation >= axis.size) --end;
   }
   int64_t start;
   int64_t begin = 0;
@@ -74,16 +74,21 @@ struct TapRange {
 /// `for_each_tap(visit)` calls `visit(place in the image, the tap's number)`.
 template <class T, class Body>
 HWY_INLINE void for_each_window(const Window w, const Body& body) {
-  for (int64_t y = 0, at = 0; y < w.result[0]; ++y) {
-    const TapRange down(w, 0, y);
-    for (int64_t x = 0; x < w.result[1]; ++x, at += w.channels) {
-      const TapRange across(w, 1, x);
+  const Window::Axis &depth = w.axes[0], &height = w.axes[1],
+                     &width = w.axes[2];  // NOLINT(readability-isolate-declaration)
+  for (int64_t line = 0, at = 0; line < depth.result * height.result; ++line) {
+    const TapRange deep(depth, line / height.result);
+    const TapRange down(height, line % height.result);
+    for (int64_t x = 0; x < width.result; ++x, at += w.channels) {
+      const TapRange across(width, x);
       for_each_pack<T>(w.channels, [&](int64_t c, int64_t lanes) {
         body(at + c, lanes, [&](const auto& visit) {
-          for (int64_t i = down.begin; i < down.end; ++i) {
-            const int64_t row = (down.start + i * w.dilation[0]) * w.image[1] + across.start;
-            for (int64_t j = across.begin; j < across.end; ++j) {
-              visit((row + j * w.dilation[1]) * w.channels + c, Pack<T>::splat(static_cast<T>(i * w.kernel[1] + j)));
+          for (int64_t k = deep.begin; k < deep.end; ++k) {
+            for (int64_t i = down.begin; i < down.end; ++i) {
+              const int64_t row = (deep.start + k * depth.dilation) * height.size + down.start + i * height.dilation;
+              Pack<T> tap = Pack<T>::splat(static_cast<T>((k * height.kernel + i) * width.kernel + across.begin));
+              for (int64_t j = across.begin; j < across.end; ++j, tap = tap + 1)
+                visit((row * width.size + across.start + j * width.dilation) * w.channels + c, tap);
             }
           }
         });
@@ -113,7 +118,8 @@ template <class T>
 [[gnu::flatten]] void max_pool_gradient(const Window& window, const void* grad, const void* taps, void* image) {
   using P = Pack<T>;
   T* const out = static_cast<T*>(image);
-  __builtin_memset(out, 0, window.image[0] * window.image[1] * window.channels * sizeof(T));
+  __builtin_memset(out, 0,
+                   window.axes[0].size * window.axes[1].size * window.axes[2].size * window.channels * sizeof(T));
   for_each_window<T>(window, [&](int64_t at, int64_t lanes, const auto& for_each_tap) {
     const P upstream = P::load(static_cast<const T*>(grad) + at, lanes);
     const P winner = P::load(static_cast<const T*>(taps) + at, lanes);
