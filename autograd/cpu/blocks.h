@@ -4,6 +4,7 @@
 
 #include <backtape/autograd/cpu/strided.h>
 
+#include <algorithm>
 #include <array>
 
 namespace backtape::kernels {
@@ -36,6 +37,15 @@ struct Loops {
       transposing = strides[i].back() > 1 && adjacent < sizes.size();
       if (transposing) swap_axes(adjacent, sizes.size() - 2, arrays.size());
     }
+  }
+
+  /// Each of many small matrices would be a block. If that is so, the long axis becomes the columns.
+  bool turn_to_long_axis(size_t arrays) {
+    const int64_t last = sizes.size() - 1;
+    const int64_t longest = std::ranges::max_element(sizes) - sizes.begin();
+    if (longest >= last - 1 || sizes[longest] < 32 || sizes.numel() > 32 * sizes[longest]) return false;
+    swap_axes(last, last - 1, arrays), swap_axes(longest, last, arrays);
+    return transposing = true;
   }
 
  private:
@@ -76,6 +86,11 @@ class Blocks {
     const int64_t column = block % across_ * block_columns_;
     return {block / across_ / down_, row, column, std::min(block_rows_, rows_ - row),
             std::min(block_columns_, columns_ - column)};
+  }
+  /// In an order in which the planes change fastest, for when they are interleaved in memory.
+  Place interleaved_place_of(int64_t block) const {
+    const int64_t planes = planes_.numel();
+    return place_of(block % planes * down_ * across_ + block / planes);
   }
   /// The next block, without a division.
   Place after(Place place) const {

@@ -30,7 +30,10 @@ void product_into(Matrix<T> c, Matrix<T> a, Matrix<T> b, bool subtracts) {
 
 template <class T>
 void copy_matrix(Matrix<T> to, Matrix<T> from) {
-  of(dtype_of<T>).copy(to.rows, to.columns, to.block(), from.block());
+  if (to.rows * to.columns > 16) return of(dtype_of<T>).copy(to.rows, to.columns, to.block(), from.block());
+  for (int64_t row = 0; row < to.rows; ++row) {
+    for (int64_t column = 0; column < to.columns; ++column) to(row, column) = from(row, column);
+  }
 }
 
 template <class T>
@@ -46,7 +49,16 @@ template <class T>
 void substitute(Matrix<T> a, bool is_upper, bool has_unit_diagonal, Matrix<T> b) {
   if (a.rows <= kMostSubstituted) {
     if (is_upper) a = a.upside_down().mirrored(), b = b.upside_down();
-    return of(dtype_of<T>).substitute(a.rows, b.columns, a.block(), has_unit_diagonal, b.block());
+    if (b.columns > 3) return of(dtype_of<T>).substitute(a.rows, b.columns, a.block(), has_unit_diagonal, b.block());
+    // Parts of vectors are slower to store and load again than single numbers.
+    for (int64_t i = 0; i < a.rows; ++i) {
+      for (int64_t column = 0; column < b.columns; ++column) {
+        T rest = b(i, column);
+        for (int64_t j = 0; j < i; ++j) rest -= a(i, j) * b(j, column);
+        b(i, column) = has_unit_diagonal ? rest : rest / a(i, i);
+      }
+    }
+    return;
   }
   // The unknowns of one half are found first, and then taken out of the other half's equations.
   const int64_t size = middle_of(a.rows, kMostSubstituted);
@@ -151,6 +163,7 @@ void solve_triangular(Matrix<T> a, bool is_upper, bool has_unit_diagonal, Matrix
   if (b.rows == 0) return;
   // A thread takes a band of columns through the whole substitution, which keeps them in its cache.
   constexpr int64_t kBand = 512 / sizeof(T);
+  if (b.rows <= kMostSubstituted && b.columns <= kBand) return substitute(a, is_upper, has_unit_diagonal, b);
   parallel_for(detail::ceil_div(b.columns, kBand), product_cycles(dtype_of<T>, a.rows, b.columns, a.rows) / 2,
                [&](int64_t begin, int64_t end) {
                  for (int64_t first = begin * kBand; first < std::min(end * kBand, b.columns); first += kBand) {

@@ -64,7 +64,7 @@ class BlockMapper {
 void map(const Map& function, const Shape& shape, std::span<const Array> arrays) {
   const int64_t count = shape.numel();
   if (count == 0) return;
-  const Loops<kMaxArrays> loops(shape, arrays);
+  Loops<kMaxArrays> loops(shape, arrays);
   const auto is_plain = [&](const Shape& strides) { return strides.back() == 1; };
   if (loops.sizes.back() == count && function.kernel != nullptr &&
       std::ranges::all_of(std::span(loops.strides).first(arrays.size()), is_plain)) {
@@ -73,6 +73,7 @@ void map(const Map& function, const Shape& shape, std::span<const Array> arrays)
     return map_row(function, arrays, count, whole, 0);
   }
   const bool are_bytes = std::ranges::all_of(arrays, [](const Array& array) { return element_size(array.type) == 1; });
+  const bool is_turned = loops.turn_to_long_axis(arrays.size());
   const Blocks cut(loops, arrays, are_bytes ? 4 * kBlockElements : kBlockElements);
   const int64_t cycles = count * (function.cycles_per_8 + (loops.transposing ? 4 : 0)) / 8;
 
@@ -81,6 +82,7 @@ void map(const Map& function, const Shape& shape, std::span<const Array> arrays)
     std::array<Block, kMaxArrays> blocks;
     auto place = cut.place_of(begin);
     for (int64_t task = begin; task < end; ++task, place = cut.after(place)) {
+      if (is_turned) place = cut.interleaved_place_of(task);
       for (size_t i = 0; i < arrays.size(); ++i) blocks[i] = cut.of(i, place);
       mapper.run(place.rows, place.columns, blocks);
     }

@@ -18,10 +18,12 @@ Tensor determinant_from(const Tensor& packed, const Tensor& sign) {
     int exponent = 0;
     for (int64_t k = 0; k < u.rows; ++k) {
       int more = 0;
-      fraction = std::frexp(fraction * u(k, k), &more);
+      fraction *= u(k, k);
+      if (std::same_as<T, double> || std::abs(fraction) < 0x1p-500 || std::abs(fraction) > 0x1p500)
+        fraction = std::frexp(fraction, &more);
       exponent += std::isfinite(fraction) ? more : 0;
     }
-    data<T>(result)[i] = static_cast<T>(std::ldexp(fraction, exponent));
+    data<T>(result)[i] = static_cast<T>(exponent == 0 ? fraction : std::ldexp(fraction, exponent));
     return true;
   });
   return result;

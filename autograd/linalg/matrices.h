@@ -19,9 +19,12 @@ inline Shape with_batch(Shape batch, const Shape& sizes) {
 
 template <class T>
 kernels::Matrix<T> matrix_at(const Tensor& x, int64_t index) {
-  const int64_t offset =
-      x.is_contiguous() ? index * x.size(-2) * x.size(-1) : offset_of(index, batch_of(x), x.strides());
-  return {data<T>(x) + offset, x.size(-2), x.size(-1), x.strides()[x.dim() - 2], x.strides().back()};
+  const int64_t last = x.dim() - 1;
+  const auto [rows, columns] = std::pair(x.shape()[last - 1], x.shape()[last]);
+  const int64_t offset = last == 2           ? index * x.strides()[0]
+                         : x.is_contiguous() ? index * rows * columns
+                                             : offset_of(index, batch_of(x), x.strides());
+  return {data<T>(x) + offset, rows, columns, x.strides()[last - 1], x.strides()[last]};
 }
 
 inline void require_matrices(const Tensor& x) {

@@ -207,10 +207,14 @@ struct Attention {
 
 /// The heads of each group get an axis of their own, along which the keys and values broadcast.
 Tensor attend_in_groups(const Tensor& query, const Tensor& key, const Tensor& value, AttentionOptions options) {
-  require(std::min({query.dim(), key.dim(), value.dim()}) >= 3 && key.size(-3) > 0 && key.size(-3) == value.size(-3) &&
-              query.size(-3) % key.size(-3) == 0,
+  require(std::min({query.dim(), key.dim(), value.dim()}) >= 3 && key.size(-3) > 0 && value.size(-3) > 0 &&
+              query.size(-3) % key.size(-3) == 0 && query.size(-3) % value.size(-3) == 0,
           "the heads of a query of shape {} do not form groups for a key of {} and a value of {}", query.shape(),
           key.shape(), value.shape());
+  if (key.size(-3) != value.size(-3)) {
+    const auto for_each_head = [&](const Tensor& x) { return repeat_interleave(x, query.size(-3) / x.size(-3), -3); };
+    return attend_in_groups(query, for_each_head(key), for_each_head(value), options);
+  }
   const Shape groups = {key.size(-3), query.size(-3) / key.size(-3)};
   Tensor& mask = options.attn_mask;
   if (mask.defined() && mask.dim() >= 3) mask = mask.size(-3) == 1 ? mask.unsqueeze(-3) : mask.unflatten(-3, groups);

@@ -14,9 +14,12 @@ using namespace detail;
 Tensor clamp(const Input& x, const Tensor& low, const Tensor& high) {
   const OpScope scope("clamp", x.where);
   require(low.defined() || high.defined(), "needs at least one bound");
-  // A NaN in a bound fails the comparison, and so is taken.
-  const Tensor raised = low.defined() ? where(x >= low || isnan(x), x, low) : Tensor(x);
-  return high.defined() ? where(raised <= high || isnan(raised), raised, high) : raised;
+  // A NaN in a bound is taken.
+  const auto or_nan = [](const Tensor& is_beyond, const Tensor& bound) {
+    return !is_transforming() && all_finite(bound) ? is_beyond : is_beyond || isnan(bound);
+  };
+  const Tensor raised = low.defined() ? where(or_nan(x < low, low), low, x) : Tensor(x);
+  return high.defined() ? where(or_nan(raised > high, high), high, raised) : raised;
 }
 
 Tensor xlogy(const Operand& x, const Operand& y) {

@@ -27,11 +27,15 @@ Tensor product(const Tensor& a, const Tensor& b) {
   const int64_t cycles = count < 4 * int64_t{get_num_threads()} && count % get_num_threads() != 0
                              ? 0
                              : count * (100 + kernels::product_cycles(type, each.m, each.n, each.k));
+
   parallel_for(count, cycles, [&](int64_t begin, int64_t end) {
+    kernels::Product one = each;
+    const auto start_of = [&](const Tensor& x, int64_t i, const Shape& strides) {
+      return data(x) + (each.k == 0 ? 0 : batch.size() == 1 ? i * strides[0] : offset_of(i, batch, strides)) * size;
+    };
     for (int64_t i = begin; i < end; ++i) {
-      kernels::Product one = each;
-      one.a.data = data(a) + (each.k == 0 ? 0 : offset_of(i, batch, a_strides) * size);
-      one.b.data = data(b) + (each.k == 0 ? 0 : offset_of(i, batch, b_strides) * size);
+      one.a.data = start_of(a, i, a_strides);
+      one.b.data = start_of(b, i, b_strides);
       one.c.data = data(result) + i * each.m * each.n * size;
       kernels::multiply(type, one);
     }

@@ -100,9 +100,13 @@ struct AvgPool {
     Tensor all = ones({}, type);
     for (int64_t i = 0; i < w.axes(); ++i) {
       const int64_t margin = counts_padding ? w.padding[i] : 0;
-      const Tensor places =
-          arange(w.result[i]).unsqueeze(1) * w.stride[i] - w.padding[i] + arange(w.kernel[i]) * w.dilation[i];
-      all = all * along_axis(sum(places >= -margin && places < w.image[i] + margin, 1), w, i);
+      pool::Vector<int64_t> inside(w.result[i]);
+      for (int64_t window = 0; window < w.result[i]; ++window) {
+        for (int64_t tap = 0, place = window * w.stride[i] - w.padding[i]; tap < w.kernel[i];
+             ++tap, place += w.dilation[i])
+          inside[window] += static_cast<int>(place >= -margin && place < w.image[i] + margin);
+      }
+      all = all * along_axis(tensor(inside), w, i);
     }
     return all;
   }
@@ -135,11 +139,14 @@ struct AvgPool {
   auto attributes() const { return std::tie(w, counts_padding, is_transposed); }
 };
 
-/// The kernel has floats alone. These go axis by axis, which finds the same values.
+/// The kernel has floats alone. Integers that those cannot hold go axis by axis, which finds the same values.
 Tensor max_pool_integers(Tensor x, const SlidingWindow& w) {
+  if (x.dtype() != kInt64 ||
+      (!is_transforming() && x.numel() > 0 && std::max(-amin(x).item(), amax(x).item()) < 0x1p24))
+    return dispatch(MaxPool{w}, x.to(kFloat32)).to(x.dtype());
   Shape after = overhang_of(w);
   for (int64_t i = 0; i < w.axes(); ++i) after[i] += w.padding[i];
-  x = pad(x, pad_amounts(w.padding, after), x.dtype() == kInt64 ? INT64_MIN : 0);
+  x = pad(x, pad_amounts(w.padding, after), INT64_MIN);
   for (int64_t i = 0; i < w.axes(); ++i)
     x = amax(slice(narrow(unfold(x, 2 + i, w.span(i), w.stride[i]), 2 + i, 0, w.result[i]), -1, {}, {}, w.dilation[i]),
              -1);
@@ -186,7 +193,7 @@ Tensor adaptive_pool(const char* name, bool takes_max, const Input& x, int64_t s
     Shape kernel;
     for (int64_t i = 0; i < spatial; ++i) kernel.push_back(given[i] % counts[i] == 0 ? given[i] / counts[i] : 0);
     if (kernel.numel() > 0) return pool_with(name, takes_max, images, spatial, spatial_size_of(kernel), {});
-    for (int64_t i = spatial; i-- > 0;)
+    for (int64_t i = 0; i < spatial; ++i)
       images = takes_max ? adaptive_max_along(images, 2 + i, counts[i])
                          : resampled(images, 2 + i, {Filter::Area, given[i], counts[i]});
     return images;

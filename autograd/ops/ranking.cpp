@@ -109,7 +109,13 @@ struct TopK {
         items.resize(static_cast<size_t>(k));
         has_bar = true;
       }
-      std::ranges::sort(items, before);
+      if (std::ranges::any_of(items, is_nan<T>, &Item::first)) {
+        std::ranges::sort(items, before);
+      } else {
+        std::ranges::sort(items, [is_descending = largest](const Item& a, const Item& b) {
+          return a.first == b.first ? a.second < b.second : (a.first > b.first) == is_descending;
+        });
+      }
       for (int64_t i = 0; i < k; ++i) best[i] = items[i].second;
     });
   }
@@ -149,13 +155,18 @@ struct SearchSorted {
     const int64_t length = rows.size(-1);
     with_type(rows.dtype(), [&]<class T>() {
       parallel_for(keys.numel(), 30 * keys.numel(), [&](int64_t begin, int64_t end) {
-        for (int64_t i = begin; i < end; ++i) {
-          const T* const row = data<T>(rows) + (rows.dim() == 1 ? 0 : i / keys.size(-1) * length);
+        for (int64_t i = begin, each = rows.dim() == 1 ? 0 : keys.size(-1); i < end; ++i) {
+          const T* const row = data<T>(rows) + (each == 0 ? 0 : i / each * length);
+          const T key = data<T>(keys)[i];
           // NaN lies after everything, as in `sort`.
-          const auto lies_before = [this, key = data<T>(keys)[i]](T element) {
+          const auto lies_before = [&](T element) {
             return is_nan(key) ? right || !is_nan(element) : right ? element <= key : element < key;
           };
-          data<int64_t>(result)[i] = std::partition_point(row, row + length, lies_before) - row;
+          // Halving by arithmetic spares a branch that cannot be predicted.
+          int64_t first = 0;
+          for (int64_t count = length; count > 1; count -= count / 2)
+            first += count / 2 * static_cast<int>(lies_before(row[first + count / 2 - 1]));
+          data<int64_t>(result)[i] = first + static_cast<int>(length > 0 && lies_before(row[first]));
         }
       });
     });

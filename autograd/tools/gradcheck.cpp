@@ -49,7 +49,9 @@ GradcheckReport gradcheck(const TensorFunction& function, const Tensors& inputs,
     const std::vector<double> analytic = [&] {
       const NoGradGuard plain_result;
       try {
-        return jacobian(of_input, point[i]).to_vector<double>();
+        // Between vectors, the Jacobian's axes are never too many.
+        const auto flat = [&](const Tensor& x) { return of_input(x.reshape(point[i].shape())).flatten(); };
+        return jacobian(flat, point[i].flatten()).to_vector<double>();
       } catch (const DerivativeError&) {
         return std::vector<double>(shape.numel() * point[i].numel(), NAN);
       }

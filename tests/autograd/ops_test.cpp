@@ -12,7 +12,11 @@ namespace {
 
 /// Where backtape deliberately accepts or refuses other shapes than PyTorch; docs/from-pytorch.md says why.
 const std::set<std::string> kOtherVerdict = {"masked_fill/broadcast_first", "scatter_add/broadcast_second",
-                                             "index_by_mask/scalar"};
+                                             "scatter/broadcast_second",    "scatter_mean/broadcast_second",
+                                             "index_by_mask/scalar",        "interpolate_linear/empty",
+                                             "pixel_shuffle/empty"};
+/// Where PyTorch gives a gradient to values that do not reach the result. Finite differences are the judge there.
+const std::set<std::string> kWrongInPyTorch = {"scatter_prod/broadcast_second", "assign_rows/mismatched"};
 
 /// PyTorch's digest of a case, or nothing if it threw.
 std::optional<Tensor> fixture(const std::string& name) {
@@ -98,7 +102,12 @@ TEST_P(Op, AgreesWithPyTorchInEveryShapeLayoutAndType) {
     Tensors results;
     EXPECT_NO_THROW(results = results_of(row, inputs));
     if (!expected || results.empty()) continue;
-    EXPECT_MATCH(digest(results), *expected, 1e-9);
+    if (kWrongInPyTorch.contains(name)) {
+      EXPECT_MATCH(digest(results)[Slice(0, -1)], (*expected)[Slice(0, -1)], 1e-9);
+      EXPECT_TRUE(gradcheck(row.run, inputs));
+    } else {
+      EXPECT_MATCH(digest(results), *expected, 1e-9);
+    }
     for (const bool with_gaps : {false, true}) {
       Tensors others;
       for (const Tensor& input : inputs) others.push_back(relaid(input, with_gaps));
@@ -151,7 +160,7 @@ TEST_P(Op, TakesAnExpandedTensorAsItsCopy) {
 TEST_P(Op, HasRightDerivativesForEachSubsetOfItsInputs) {
   const Tensors inputs = make_inputs(cases[0].draws, kFloat64);
   const Tensor value = row.run(inputs);
-  EXPECT_EQ(value.requires_grad(), is_floating(value.dtype()));
+  EXPECT_EQ(value.requires_grad(), is_floating(value.dtype()) && std::ranges::any_of(inputs, &Tensor::requires_grad));
   if (!value.requires_grad()) return;
   expect_alike(results_of(row, inputs, true), results_of(row, inputs), 1e-12);
   const GradcheckReport second = gradgradcheck(row.run, inputs);

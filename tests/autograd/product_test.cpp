@@ -69,5 +69,18 @@ TEST(Product, SkippingZerosStillLetsNanAndInfinityThrough) {
   }
 }
 
+TEST(Product, AFewRowsRoundAsTheyDoAmongMany) {
+  const auto [x, weight, bias] = std::tuple(randn({50, 4}), randn({3, 4}), randn({3}));
+  EXPECT_TRUE(identical(linear(x[Slice(0, 3)], weight, bias), linear(x, weight, bias)[Slice(0, 3)]));
+}
+
+TEST(Product, ManySmallMatricesBroadcastAsEachDoes) {
+  const auto [a, b] = std::pair(randn({700, 3, 4}), randn({700, 4, 1}));
+  const auto mixed = [](const Tensor& x, const Tensor& y) { return matmul(x * y.mT(), where(x.mT() > y, y, x.mT())); };
+  Tensors each;
+  for (int64_t i = 0; i < 700; ++i) each.push_back(mixed(a[i], b[i]));
+  EXPECT_TRUE(identical(mixed(a, b), stack(each)));
+}
+
 }  // namespace
 }  // namespace backtape

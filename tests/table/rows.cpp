@@ -9,12 +9,12 @@ Tensor after(Tensor x, const auto& change) {
 }
 
 /// A matrix that is far from singular, and one that is also symmetric and positive definite.
-Tensor regular(const Tensor& x) { return x + (2 * x.size(-1) + 1) * eye(x.size(-1), x.dtype()); }
+Tensor regular(const Tensor& x) { return x.dim() < 2 ? x : x + (2 * x.size(-1) + 1) * eye(x.size(-1), x.dtype()); }
 Tensor definite(const Tensor& x) { return regular(0.5 * (x + x.mT())); }
 
 /// Matrices whose singular values and eigenvalues lie well apart.
 Tensor graded(const Tensor& x) {
-  return x + 8 * diag(arange(1, 6, 1, x.dtype()))[{Slice(0, x.size(-2)), Slice(0, x.size(-1))}];
+  return x.dim() < 2 ? x : x + 8 * diag(arange(1, 6, 1, x.dtype()))[{Slice(0, x.size(-2)), Slice(0, x.size(-1))}];
 }
 
 /// The decompositions' parts as one tensor, without the signs that are free.

@@ -146,11 +146,23 @@ HWY_INLINE Pack<T> digamma(Pack<T> x) {
 
 template <class T>
 HWY_INLINE Pack<T> digamma_derivative(Pack<T> x, std::type_identity_t<Pack<T>> order) {
-  // That is ζ(order + 1, x) times ± order!.
+  // The first is a gradient, and Eigen's ζ takes a dozen powers. So it moves x up, to where Stirling's series is exact.
+  Pack<T> first = 0;
+  const Mask<T> has_series = (order == 1) & (x > 0);
+  if (order.first_lane() == 1) {
+    constexpr int kShift = kIsSingle<T> ? 4 : 12;
+    const Pack<T> inverse = 1 / (x + kShift);
+    for (const double bernoulli : {-691.0 / 2730, 5.0 / 66, -1.0 / 30, 1.0 / 42, -1.0 / 30, 1.0 / 6})
+      first = (first + bernoulli) * inverse * inverse;
+    first = (first + 0.5 * inverse + 1) * inverse;
+    for (int k = kShift; k-- > 0;) first = first + 1 / ((x + k) * (x + k));
+    if (has_series.all()) return first;
+  }
+  // The others are ζ(order + 1, x) times ± order!.
   double factor = -1;
   for (int n = 1; n <= static_cast<int>(order.first_lane()); ++n) factor *= -n;
   const auto zeta = [](double power, double lane) { return lane == INFINITY ? 0 : Eigen::numext::zeta(power, lane); };
-  return factor * through_libm(order + 1, x, zeta);
+  return where(has_series, first, factor * through_libm(order + 1, x, zeta));
 }
 
 template <class T>
@@ -159,7 +171,7 @@ HWY_INLINE Pack<T> erfinv(Pack<T> x) {
   const Pack<T> y = -M_SQRT1_2 * through_eigen(0.5 * (1 - size), [](const auto& a) { return a.ndtri(); });
   // 1 − |x| has lost the digits of a small x, which a Newton step brings back.
   const Pack<T> near = where(size < 0.5, y, 0);
-  const Pack<T> better = near - (erf(near) - size) / M_2_SQRTPI * bounded_exp(near * near);
+  const Pack<T> better = near - (erf(near) - size) / M_2_SQRTPI * (1 + near * near * (1 + 0.5 * near * near));
   const Pack<T> result =
       where(size < 1e-4, size / M_2_SQRTPI * (1 + M_PI / 12 * size * size), where(size < 0.5, better, y));
   return hn::CopySign(where(size < 1, result, where(size == 1, INFINITY, Pack<T>(NAN))).raw, x.raw);

@@ -211,9 +211,32 @@ template <class T>
   }
 }
 
+/// Up to 4 × 4 elements, for which the tile would take longer to set up than to run. It rounds as the tile does.
+template <class T>
+[[gnu::flatten]] void multiply_tiny(const Product& p) {
+  using P = Pack<T>;
+  const auto at = [](const Block& x, int64_t row, int64_t column) -> T& {
+    return static_cast<T*>(x.data)[row * x.row_stride + column * x.column_stride];
+  };
+  for (int64_t i = 0; i < p.m; ++i) {
+    for (int64_t j = 0; j < p.n; ++j) {
+      P sum = 0;
+      for (int64_t k = 0; k < p.k; ++k) sum = mul_add(P::splat(at(p.a, i, k)), P::splat(at(p.b, k, j)), sum);
+      T& c = static_cast<T*>(p.c.data)[i * p.c.row_stride + j];
+      c = (p.subtracts ? -sum : sum).first_lane() + (p.accumulates       ? c
+                                                     : p.bias != nullptr ? static_cast<const T*>(p.bias)[j]
+                                                                         : 0);
+    }
+  }
+}
+
 template <class T>
 void add_products_for(Kernels& kernels) {
-  kernels.multiply = [](const Product& product) { Multiplier<T>(product).run(); };
+  kernels.multiply = [](const Product& product) {
+    const bool is_tiny =
+        product.m <= 4 && product.n <= 4 && product.k <= 4 && product.row_offsets == nullptr && product.panel_step == 0;
+    is_tiny ? multiply_tiny<T>(product) : Multiplier<T>(product).run();
+  };
   kernels.multiply_vector = multiply_vector<T>;
   kernels.panel_width = kPanelVectors * Pack<T>::kLanes;
   kernels.pack = Multiplier<T>::pack;
