@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.22)
-project(backtape VERSION 0.1.0 LANGUAGES CXX
+project(backtape VERSION 0.2.0 LANGUAGES CXX
         DESCRIPTION "Tape-based automatic differentiation and neural networks for the CPU")
 
 # Inside another project, each part is built if its libraries are there.
@@ -19,6 +19,7 @@ endif()
 option(BACKTAPE_BUILD_NN "Build backtape::nn" ${nn_by_default})
 option(BACKTAPE_BUILD_FORMATS "With it, build backtape::data and backtape::backtape" ${formats_by_default})
 option(BACKTAPE_BUILD_MPI "Build backtape::distributed if MPI is found" ON)
+option(BACKTAPE_BUILD_ONNX "Build backtape::onnx if ONNX's library is found" ON)
 option(BACKTAPE_BUILD_APPS "Build the apps and examples" ${PROJECT_IS_TOP_LEVEL})
 option(BACKTAPE_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(BACKTAPE_BUILD_BENCHMARKS "Build backtape-bench" ${PROJECT_IS_TOP_LEVEL})
@@ -41,6 +42,15 @@ if(BACKTAPE_BUILD_NN)
   endif()
   if(BACKTAPE_BUILD_MPI AND MPI_CXX_FOUND)
     add_subdirectory(distributed)
+  endif()
+  if(BACKTAPE_BUILD_ONNX)
+    find_package(Protobuf QUIET)  # ONNX's package takes it for granted
+  endif()
+  if(BACKTAPE_BUILD_ONNX AND Protobuf_FOUND)
+    find_package(ONNX 1.12 QUIET)
+  endif()
+  if(BACKTAPE_BUILD_ONNX AND ONNX_FOUND)
+    add_subdirectory(onnx)
   endif()
 endif()
 if(BACKTAPE_BUILD_NN AND BACKTAPE_BUILD_FORMATS)

@@ -176,7 +176,7 @@ class Sweep final : public ReverseStep {
     Parts& parts = parts_[place];
     parts.list.push_back(part);
     parts.size += part.gradient.numel() + 64;
-    if (parts.size >= part.region.whole.numel()) add_up(place, parts_.extract(place).mapped());
+    if (parts.size >= part.region.whole.numel() && !is_exporting()) add_up(place, parts_.extract(place).mapped());
   }
 
   void add_up(const OutputRef& place, const Parts& parts) {

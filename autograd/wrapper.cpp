@@ -142,7 +142,7 @@ Values intercept(const Primitive& op, Inputs inputs) {
   Values values;
   {
     const Override outside(context.transform, transform.outer);
-    values = is_concerned ? transform.apply(op, inputs) : op.dispatch(inputs);
+    values = is_concerned ? transform.apply(op, inputs) : transform.pass_on(op, inputs);
   }
   if (values.empty() && op.category() == Category::Fused) return op.composed(inputs);
 

@@ -48,6 +48,8 @@ class Transform : public std::enable_shared_from_this<Transform> {
   virtual bool follows(const Tensor& x) { return unwrap(x) != nullptr; }
   /// The values of a primitive that it takes, or none if it wants the composition. It runs outside of the transform.
   virtual Values apply(const Primitive& op, Inputs inputs) = 0;
+  /// The same for any other.
+  virtual Values pass_on(const Primitive& op, Inputs inputs) { return op.dispatch(inputs); }
 
   /// A tensor with no history that looks like `appearance`.
   Tensor wrap(Tensor appearance, Tensor value, Tensor tangent = {}) const;
@@ -93,6 +95,8 @@ bool any_wrapper(std::span<const Tensor* const, kCount> inputs) {
 
 /// Whether any running transform is a trace.
 bool is_tracing();
+/// Whether one is for export. An op should then take steps that serve any size.
+bool is_exporting();
 
 /// Whether x has a tangent.
 bool has_tangent(const Tensor& x);

@@ -28,7 +28,7 @@ endif()
 # Headers sit beside their sources. Links in the build tree let them be included as <backtape/...>.
 set(BACKTAPE_INCLUDE_DIRS ${PROJECT_SOURCE_DIR}/include ${PROJECT_BINARY_DIR}/include)
 file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/include/backtape)
-foreach(folder autograd data nn distributed)
+foreach(folder autograd data nn distributed onnx)
   file(CREATE_LINK ${PROJECT_SOURCE_DIR}/${folder} ${PROJECT_BINARY_DIR}/include/backtape/${folder} SYMBOLIC)
 endforeach()
 

@@ -89,6 +89,7 @@ Module::Module(Module&& other) noexcept
   add_root(*this, birth_);
   revise(revision_);
   other.is_emptied_ = !names_.empty();
+  for (const auto& slot : slots_) slot->module = this;
   for (const auto& child : children_) child->parent_ = this;
   for (const auto& child : replaced_) child->parent_ = this;
 }
@@ -124,6 +125,7 @@ Registered& Module::add_buffer(std::string name, const Tensor& initial) {
   take_name(name);
   Slot& slot = *slots_.emplace_back(std::make_shared<Slot>());
   slot.name = std::move(name);
+  slot.module = this;
   if (initial.defined()) slot.tensor = initial.detach();
   return slot.tensor;
 }
@@ -159,6 +161,22 @@ std::vector<std::pair<std::string, std::shared_ptr<internal::Slot>>> Module::slo
     }
   }
   return found;
+}
+
+std::vector<std::string> state_names(const Tensors& tensors) {
+  std::set<const Module*> models;
+  std::map<const void*, std::string> known;
+  for (const Tensor& tensor : tensors) {
+    for (const auto& holder : slots_of(tensor)) {
+      const Module* model = holder.lock()->module;
+      while (model->parent_ != nullptr) model = model->parent_;
+      if (!models.insert(model).second) continue;
+      for (const auto& [name, slot] : model->slots()) known.try_emplace(slot->tensor.id(), name);
+    }
+  }
+  std::vector<std::string> names;
+  for (const Tensor& tensor : tensors) names.push_back(known[tensor.id()]);
+  return names;
 }
 
 void Module::watch_unregistered(const std::set<const void*>& listed) const {

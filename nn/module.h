@@ -8,6 +8,10 @@
 #include <string_view>
 #include <typeinfo>
 
+namespace backtape::nn {
+class Module;
+}
+
 namespace backtape::nn::internal {
 
 /// Converts to any type that is not a Base.
@@ -24,6 +28,7 @@ struct Slot {
 
   std::string name;
   Registered tensor;
+  const Module* module = nullptr;
   bool is_parameter = false;
   Tensor successor;  // once its module is replaced, a parameter of the new one
 };
@@ -45,8 +50,6 @@ struct IncompatibleKeys {
   std::vector<std::string> missing_keys;     ///< In the model alone.
   std::vector<std::string> unexpected_keys;  ///< In the state alone.
 };
-
-class Module;
 
 /// A module that can be made again without arguments: it has no constructor that takes any.
 template <class M>
@@ -205,6 +208,7 @@ class Module : protected virtual internal::ModuleEnd {
   [[noreturn]] void rethrow_with_path(const Error& error) const;
   [[noreturn]] void refuse_subclass(const std::type_info& base) const;
 
+  friend std::vector<std::string> state_names(const Tensors& tensors);
   friend void copy_state(Module& to, const Module& from);
   friend std::unique_ptr<Module> clone_of(const Module& original, const Rebuild& rebuild);
 
@@ -236,6 +240,9 @@ class Module : protected virtual internal::ModuleEnd {
   bool is_emptied_ = false;  // by a move
   std::uint64_t birth_;
 };
+
+/// The state name of each tensor, in a model that holds a parameter among them, or else nothing.
+std::vector<std::string> state_names(const Tensors& tensors);
 
 /// Gives `to` the values, types, modes and frozen and shared parameters of a module of the same structure.
 void copy_state(Module& to, const Module& from);

@@ -59,15 +59,22 @@ void note_slot(const std::shared_ptr<internal::Slot>& slot) {
   if (Owners* owners = owners_of(slot->tensor)) owners->slots.insert(slot);
 }
 
-Slots claim(const Tensor& parameter) {
+Slots slots_of(const Tensor& parameter) {
   const std::lock_guard lock(registry().mutex);
-  Owners& owners = *parameter.attachment<Owners>();
-  owners.has_optimizer = true;
-  std::erase_if(owners.slots, [&](const auto& weak) {
+  Owners* const owners = owners_of(parameter);
+  if (owners == nullptr) return {};
+  std::erase_if(owners->slots, [&](const auto& weak) {
     const auto slot = weak.lock();
     return !slot || !slot->holds(parameter);
   });
-  return {owners.slots.begin(), owners.slots.end()};
+  return {owners->slots.begin(), owners->slots.end()};
+}
+
+Slots claim(const Tensor& parameter) {
+  Slots slots = slots_of(parameter);
+  const std::lock_guard lock(registry().mutex);
+  parameter.attachment<Owners>()->has_optimizer = true;
+  return slots;
 }
 
 bool is_parameter(const Tensor& x) {

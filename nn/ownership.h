@@ -13,7 +13,8 @@ using Slots = std::vector<std::weak_ptr<const internal::Slot>>;
 bool is_parameter(const Tensor& x);
 /// Notes that the slot holds its parameter.
 void note_slot(const std::shared_ptr<internal::Slot>& slot);
-/// Notes that an optimizer holds the parameter, and returns the slots that it is in.
+Slots slots_of(const Tensor& parameter);
+/// Notes that an optimizer holds the parameter, and returns its slots.
 Slots claim(const Tensor& parameter);
 bool is_claimed(const Tensor& parameter);
 /// Makes backward throw the message if it reaches the parameter while no optimizer holds it.

@@ -1,8 +1,8 @@
-# Checks the direction of includes, and that only autograd/ and distributed/ see the inside of autograd/.
+# Checks the direction of includes, and that only autograd/, distributed/ and onnx/ see the inside of autograd/.
 
 cmake_minimum_required(VERSION 3.22)
 include(${ROOT}/cmake/PublicHeaders.cmake)
-backtape_public_headers(public ${ROOT} backtape.h eigen.h data/formats/folders.h distributed/data_parallel.h)
+backtape_public_headers(public ${ROOT} backtape.h eigen.h onnx.h data/formats/folders.h distributed/data_parallel.h)
 backtape_public_headers(without_formats ${ROOT} nn.h)
 
 foreach(header ${public})
@@ -12,16 +12,18 @@ foreach(header ${public})
 endforeach()
 
 # Each part, with the folders that it may include from. A file belongs to the first part that its path starts with.
-set(parts autograd/cpu autograd data/formats data nn distributed apps)
+set(parts autograd/cpu autograd data/formats data nn distributed onnx apps)
 set(autograd/cpu "autograd/(cpu/|detail/|(dtype|error|shape|parallel|memory|ops/update).h)")
 set(autograd "autograd/")
 set(data/formats "autograd/|data/")
 set(data "autograd/|data/[^/]*$")
 set(nn "autograd/|data/[^/]*$|nn/")
 set(distributed "${nn}|distributed/")
+set(onnx "${nn}|onnx/")
 set(apps ".")
 
-file(GLOB_RECURSE files RELATIVE ${ROOT} ${ROOT}/autograd/* ${ROOT}/data/* ${ROOT}/nn/* ${ROOT}/distributed/* ${ROOT}/apps/*)
+file(GLOB_RECURSE files RELATIVE ${ROOT} ${ROOT}/autograd/* ${ROOT}/data/* ${ROOT}/nn/* ${ROOT}/distributed/*
+     ${ROOT}/onnx/* ${ROOT}/apps/*)
 list(FILTER files INCLUDE REGEX "\\.(h|cpp)$")
 foreach(file ${files})
   list(JOIN parts | any_part)
@@ -32,12 +34,12 @@ foreach(file ${files})
   foreach(header ${headers})
     if(NOT header MATCHES "^(${${part}})")
       message(SEND_ERROR "${file} includes ${header}, against the direction of includes")
-    elseif(NOT library MATCHES "^distributed$" AND NOT header MATCHES "^${library}/"
+    elseif(NOT library MATCHES "^(distributed|onnx)$" AND NOT header MATCHES "^${library}/"
            AND (NOT header IN_LIST public OR header MATCHES /detail/))
       message(SEND_ERROR "${file} includes ${header}, which is not public")
     endif()
   endforeach()
-  if(library MATCHES "data|nn|apps")
+  if(library MATCHES "^(data|nn|apps)$")
     file(STRINGS ${ROOT}/${file} insides REGEX "(^|[^:]|backtape::|bt::)(detail|kernels|pool)::|[.>]impl\\(")
     if(insides)
       message(SEND_ERROR "${file} reaches into autograd: ${insides}")

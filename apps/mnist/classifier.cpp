@@ -179,21 +179,24 @@ void Classifier::save(const std::string& path) const {
   nn::save(network, path, metadata);
 }
 
+Tensor Classifier::prepared(const Tensor& inputs, DType precision) const {
+  const Shape shape(blueprint.schema.shape);
+  if (blueprint.architecture == "cnn") return inputs.reshape({inputs.size(0), -1, shape[-2], shape[-1]});
+  if (takes_pictures()) return inputs.flatten(1);
+  const Tensor offsets = inputs - tensor(blueprint.feature_means).to(precision);
+  const Tensor standardized = (offsets / tensor(blueprint.feature_deviations).to(precision)).to(kFloat32);
+  return where(isnan(standardized), 0, standardized);  // a missing number gets the mean
+}
+
 data::Dataset Classifier::dataset(const data::Examples& examples) const {
   const Shape wanted(blueprint.schema.shape);
-  Tensor inputs = examples.inputs;
-  require(inputs.shape().without(0) == wanted, "the model takes {} of shape {}, and the data has {} of {}",
+  require(examples.inputs.shape().without(0) == wanted, "the model takes {} of shape {}, and the data has {} of {}",
           takes_pictures() ? "pictures" : "rows", wanted, examples.are_pictures() ? "pictures" : "rows",
-          inputs.shape().without(0));
-  if (!takes_pictures()) {
-    inputs = ((inputs - tensor(blueprint.feature_means)) / tensor(blueprint.feature_deviations)).to(kFloat32);
-    inputs = where(isnan(inputs), 0, inputs);  // a missing number gets the mean
-    require(all_finite(inputs), "the data holds a number far outside the training set's");
-  }
-  return {blueprint.architecture == "cnn" ? inputs.reshape({inputs.size(0), -1, wanted[-2], wanted[-1]})
-                                          : inputs.flatten(1),
-          data::renumbered(examples.labels, blueprint.schema.classes).indices,
-          {.scale = blueprint.input_scale}};
+          examples.inputs.shape().without(0));
+  const Tensor inputs = prepared(examples.inputs, kFloat64);
+  require(takes_pictures() || all_finite(inputs), "the data holds a number far outside the training set's");
+  return {
+      inputs, data::renumbered(examples.labels, blueprint.schema.classes).indices, {.scale = blueprint.input_scale}};
 }
 
 nn::StepFunction Classifier::step_function(double label_smoothing) {

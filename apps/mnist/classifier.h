@@ -31,6 +31,8 @@ class Classifier {
   static Classifier load(const std::string& path);
   void save(const std::string& path) const;
 
+  /// Raw examples in the network's shape. Features are standardized, at the given precision; pixels are not yet scaled.
+  Tensor prepared(const Tensor& inputs, DType precision) const;
   /// The examples as the network takes them, labelled by its own classes. Throws if they do not fit.
   data::Dataset dataset(const data::Examples& examples) const;
   /// The mean cross-entropy and the logits of a batch.

@@ -75,14 +75,21 @@ int run(int argc, const char* const* argv) {
       *program.add_subcommand("check", "Hold the tape's gradients against analytic ones and central differences");
   app::add_hidden_flag(checking, arguments.hidden)->excludes(add_model_flag(checking, arguments.model));
 
+  CLI::App& exporting =
+      *program.add_subcommand("export", "Write a saved model as ONNX, from raw pixels or numbers to logits");
+  add_model_flag(exporting, arguments.model)->required();
+  exporting.add_option("--onnx", arguments.onnx, "The file to write")->required()->type_name("FILE");
+
   for (CLI::App* command : {&training, &evaluating, &checking}) add_data_flags(*command, arguments.source);
   for (CLI::App* command : {&training, &checking}) add_schema_flags(*command, arguments.source);
   for (CLI::App* command : program.get_subcommands({})) app::add_common_flags(*command, console);
 
   return app::run(program, console, argc, argv, [&] {
-    if (program.get_subcommands().empty()) throw app::UsageError("name a command: train, eval, predict or check");
+    if (program.get_subcommands().empty())
+      throw app::UsageError("name a command: train, eval, predict, check or export");
     if (training.parsed()) return train(arguments, flags, console);
     if (predicting.parsed()) return predict(arguments, console);
+    if (exporting.parsed()) return export_onnx(arguments, console);
     return evaluating.parsed() ? eval(arguments, console) : check(arguments, console);
   });
 }

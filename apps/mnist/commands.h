@@ -15,6 +15,7 @@ struct Arguments {
   std::string out;
   std::vector<int64_t> hidden;
   std::vector<std::string> inputs;
+  std::string onnx;
   std::string csv;
   std::string seen;
   bool resume = false;
@@ -26,6 +27,7 @@ int train(const Arguments& arguments, const RecipeFlags& flags, app::Console& co
 int eval(const Arguments& arguments, app::Console& console);
 int predict(const Arguments& arguments, app::Console& console);
 int check(const Arguments& arguments, app::Console& console);
+int export_onnx(const Arguments& arguments, app::Console& console);
 
 /// The whole program.
 int run(int argc, const char* const* argv);

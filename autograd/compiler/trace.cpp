@@ -3,6 +3,7 @@
 #include <backtape/autograd/ops/factories.h>
 #include <backtape/autograd/ops/random.h>
 #include <backtape/autograd/ops/raw.h>
+#include <backtape/autograd/ops/views.h>
 #include <backtape/autograd/region.h>
 
 #include <cstring>
@@ -31,10 +32,30 @@ class ProgramWriter {
     const ValueId value =
         constants_.find_or_add(mixed(std::hash<std::string_view>()({data<char>(plain), bytes}), type_of(x)), fresh,
                                [&](ValueId other) { return are_identical(*program_.constant_of(other), plain); });
-    if (value != fresh) return value;
-    program_.values[add_value(x)].constant = static_cast<std::uint32_t>(program_.constants.size());
-    program_.constants.push_back(x.is_contiguous() ? snapshot(x) : plain);
+    if (value == fresh) set_constant(add_value(x), x.is_contiguous() ? snapshot(x) : plain);
     return value;
+  }
+
+  void set_constant(ValueId value, Tensor copy) {
+    program_.values[value].constant = static_cast<std::uint32_t>(program_.constants.size());
+    program_.constants.push_back(std::move(copy));
+  }
+
+  /// Its values are the next to be added.
+  void add_step(std::uint32_t operation, std::span<const ValueId> operands, size_t value_count, Location caller) {
+    const OpScope* const scope = context.op;
+    program_.steps.push_back(
+        {.operation = operation,
+         .first_operand = static_cast<std::uint32_t>(program_.operands.size()),
+         .operand_count = static_cast<std::uint32_t>(operands.size()),
+         .first_value = static_cast<ValueId>(program_.values.size()),
+         .value_count = static_cast<std::uint32_t>(value_count),
+         .is_recorded = is_grad_enabled(),
+         .stops_tangents = context.paused != nullptr,
+         .is_in_backward = scope != nullptr && scope->backward,
+         .name = scope != nullptr ? scope->name : program_.operations[operation].primitive->kind().name,
+         .where = scope != nullptr ? scope->where : caller});
+    program_.operands.insert(program_.operands.end(), operands.begin(), operands.end());
   }
 
   std::uint32_t add_operation(const Primitive& op) {
@@ -104,13 +125,13 @@ class GeneratorWatch {
   std::unordered_map<Generator*, States> watched_;
 };
 
-class Trace final : public Transform {
+class Trace : public Transform {
  public:
-  Trace(Traced& result, GeneratorWatch& generators, Location caller)
-      : Transform("compile", Type::Trace, caller),
-        result_(result),
+  Trace(const char* transform_name, Traced& result, GeneratorWatch& generators, Location caller)
+      : Transform(transform_name, Type::Trace, caller),
         program_(result.program),
         writer_(program_),
+        result_(result),
         generators_(generators) {}
 
   bool follows(const Tensor& x) override {
@@ -131,18 +152,7 @@ class Trace final : public Transform {
     const bool is_on_a_constant = operands[0] != kNoValue && program_.constant_of(operands[0]) != nullptr;
     const Primitive& runner = is_on_a_constant ? *program_.operations[operation].primitive : op;
     Values values = takes_handles ? runner.run(wrapped) : runner.run(addresses_of(samples));
-    const OpScope* const scope = context.op;
-    program_.steps.push_back({.operation = operation,
-                              .first_operand = static_cast<std::uint32_t>(program_.operands.size()),
-                              .operand_count = static_cast<std::uint32_t>(operands.size()),
-                              .first_value = static_cast<ValueId>(program_.values.size()),
-                              .value_count = static_cast<std::uint32_t>(values.size()),
-                              .is_recorded = is_grad_enabled(),
-                              .stops_tangents = context.paused != nullptr,
-                              .is_in_backward = scope != nullptr && scope->backward,
-                              .name = scope != nullptr ? scope->name : op.kind().name,
-                              .where = scope != nullptr ? scope->where : where});
-    program_.operands.insert(program_.operands.end(), operands.begin(), operands.end());
+    writer_.add_step(operation, operands, values.size(), where);
     for (Tensor& value : values) {
       const ValueId id = writer_.add_value(value);
       if (!value.defined()) continue;
@@ -161,7 +171,7 @@ class Trace final : public Transform {
   }
 
   void add_outputs(const Tensors& outputs) {
-    const OpScope scope("compile", where);
+    const OpScope scope(name, where);
     for (const Tensor& output : outputs) {
       // An op refuses an outdated view, and peels off the wrappers of transforms that have ended.
       const Tensor checked = output.defined() ? output.reshape(output.shape()) : output;
@@ -170,7 +180,7 @@ class Trace final : public Transform {
   }
 
   void finish() {
-    with_caller("compile", where, [&] { generators_.finish(); });
+    with_caller(name, where, [&] { generators_.finish(); });
     for (const Tensor& x : result_.captured) program_.inputs.push_back(captures_.at(x.id()).id);
     program_.inputs.insert(program_.inputs.end(), drawn_.begin(), drawn_.end());
     const auto place_of = [&](ValueId input) -> size_t {
@@ -191,7 +201,7 @@ class Trace final : public Transform {
 
   Tensor adopt(const Tensor& x) { return traced(know(x)); }
 
-  bool write_outside(const Tensor& target, const Tensor& values) {
+  virtual bool write_outside(const Tensor& target, const Tensor& values) {
     if (made(target) && change_of(target) == nullptr) return false;
     require(!is_grad_enabled() || !(values.requires_grad() || target.requires_grad()),
             "a compiled function cannot record a change in place to an argument or another {} tensor from outside; "
@@ -219,6 +229,13 @@ class Trace final : public Transform {
   void note_watched(const WatchedCell& cell, double value) {
     if (cells_.try_emplace(cell.get(), value).second) result_.watched.emplace_back(cell, value);
   }
+
+ protected:
+  virtual ValueId id_of_constant(const Tensor& x) { return writer_.add_constant(x); }
+  ValueId id_of(const Tensor& x) { return id_of(x, nullptr); }
+
+  Program& program_;
+  ProgramWriter writer_;
 
  private:
   static constexpr const char* kSharedMemory =
@@ -279,7 +296,7 @@ class Trace final : public Transform {
     }
     require(wrapper == nullptr,
             "this {} tensor was changed in place through another handle; take it again after the change", x.shape());
-    if (made(x)) return writer_.add_constant(x);
+    if (made(x)) return id_of_constant(x);
     const auto [place, is_new] = captures_.try_emplace(x.id());
     if (is_new) result_.captured.push_back(x), place->second = add_source(x);
     return place->second.id;
@@ -296,8 +313,6 @@ class Trace final : public Transform {
   }
 
   Traced& result_;
-  Program& program_;
-  ProgramWriter writer_;
   GeneratorWatch& generators_;
   std::vector<Known> sources_;  // the arguments and what is captured
   std::unordered_map<const void*, Known> captures_;
@@ -307,20 +322,92 @@ class Trace final : public Transform {
   std::vector<Change> changes_;
 };
 
+class ExportTrace final : public Trace {
+ public:
+  struct Derived {
+    Tensor handle;
+    ValueId id;
+    std::uint32_t version;  // the last that may hold that value
+  };
+  /// Those that ops have made, by their handles.
+  using Constants = std::unordered_map<const void*, Derived>;
+
+  ExportTrace(Traced& result, GeneratorWatch& generators, Location caller, std::function<bool(const Primitive&)> keeps,
+              Constants& constants)
+      : Trace("export", result, generators, caller), keeps_(std::move(keeps)), derived_(constants) {}
+
+  Values apply(const Primitive& op, Inputs inputs) override {
+    if (is_composed(op)) return {};
+    Values values = Trace::apply(op, inputs);
+    // A user's `record` adds a rule to values that are there already.
+    if (op.category() != Category::Other || program_.operation_of(program_.steps.back()).is_comparable) return values;
+    for (const Tensor& value : values) {
+      const auto same = std::ranges::find_if(inputs, [&](const Tensor* x) { return share_storage(*x, value); });
+      if (same != inputs.end()) value.impl().wrapper->id = id_of(**same);
+    }
+    return values;
+  }
+
+  Values pass_on(const Primitive& op, Inputs inputs) override {
+    if (is_composed(op)) return {};
+    // A table that is filled element by element would be copied as often.
+    const auto is_being_filled = [&](const Tensor* x) { return x->defined() && version_of(*x) > 0 && !is_derived(*x); };
+    if (std::ranges::any_of(inputs, is_being_filled)) return op.dispatch(inputs);
+    pool::Vector<ValueId> operands;
+    for (const Tensor* x : inputs) operands.push_back(id_of(*x));
+    Values values = op.dispatch(inputs);
+    writer_.add_step(writer_.add_operation(op), operands, values.size(), where);
+    for (const Tensor& value : values) {
+      const ValueId id = writer_.add_value(value);
+      if (!value.defined()) continue;
+      writer_.set_constant(id, snapshot(value));
+      derived_.insert_or_assign(value.id(), Derived{value, id, version_of(value)});
+    }
+    return values;
+  }
+
+  bool write_outside(const Tensor& target, const Tensor& values) override {
+    if (Trace::write_outside(target, values)) return true;
+    // A write to a large part of a constant, as in making a mask, is listed as the op that would give the result.
+    const Tensor base = target.impl().base ? Tensor(target.impl().base) : target;
+    if (follows(base) || follows(values) || target.numel() < std::max<int64_t>(base.numel() / 8, 2)) return false;
+    const Region region{base.shape(), base.strides(), target.shape(), target.strides(),
+                        (data(target) - data(base)) / element_size(target.dtype())};
+    const Tensor result =
+        target.impl().base ? overwritten(base, region, values) : values.to(base.dtype()).expand(base.shape());
+    derived_.insert_or_assign(base.id(), Derived{base, id_of(result), version_of(base) + kCountsOfAWrite});
+    return false;
+  }
+
+ private:
+  static constexpr std::uint32_t kCountsOfAWrite = 2;  // it is checked, and then made
+
+  bool is_composed(const Primitive& op) const { return op.category() == Category::Fused && !keeps_(op); }
+
+  bool is_derived(const Tensor& x) const {
+    const auto found = derived_.find(x.id());
+    return found != derived_.end() && version_of(x) <= found->second.version;
+  }
+
+  ValueId id_of_constant(const Tensor& x) override {
+    if (!is_derived(x)) return Trace::id_of_constant(x);
+    // A write through a pointer is not counted.
+    const ValueId id = derived_.at(x.id()).id;
+    return are_identical(row_major(x), row_major(*program_.constant_of(id))) ? id : Trace::id_of_constant(x);
+  }
+
+  std::function<bool(const Primitive&)> keeps_;
+  Constants& derived_;
+};
+
 Trace* innermost_trace(Transform* from = context.transform) {
   while (from != nullptr && from->type != Transform::Type::Trace) from = from->outer;
   return static_cast<Trace*>(from);
 }
 
-}  // namespace
-
-Tensors Traced::inputs_for(Tensors arguments) const {
-  arguments.insert(arguments.end(), captured.begin(), captured.end());
-  for (const auto& draw : draws) arguments.push_back(draw->dispatch({})[0]);
-  return arguments;
-}
-
-Traced trace(const ListFunction& function, const Tensors& samples, Location where, const Pullback& pullback) {
+/// `make_tracer(result, generators)` gives the Trace.
+Traced trace_with(const auto& make_tracer, const ListFunction& function, const Tensors& samples,
+                  const Pullback& pullback) {
   // The function's ops are its own, whatever op, layer, guard or checkpoint is running.
   const Override outside_op(context.op, nullptr);
   const CallerGuard outside_layer({});
@@ -332,7 +419,7 @@ Traced trace(const ListFunction& function, const Tensors& samples, Location wher
   Traced result;
   result.first_storage = next_storage_id();
   GeneratorWatch generators;
-  const auto tracer = std::make_shared<Trace>(result, generators, where);
+  const std::shared_ptr<Trace> tracer = make_tracer(result, generators);
   const Transform::Scope running(*tracer);
   Tensors arguments;
   for (const Tensor& sample : samples) arguments.push_back(tracer->add_argument(sample));
@@ -351,7 +438,34 @@ Traced trace(const ListFunction& function, const Tensors& samples, Location wher
   return result;
 }
 
+}  // namespace
+
+Tensors Traced::inputs_for(Tensors arguments) const {
+  arguments.insert(arguments.end(), captured.begin(), captured.end());
+  for (const auto& draw : draws) arguments.push_back(draw->dispatch({})[0]);
+  return arguments;
+}
+
+Traced trace(const ListFunction& function, const Tensors& samples, Location where, const Pullback& pullback) {
+  return trace_with([&](auto&... parts) { return std::make_shared<Trace>("compile", parts..., where); }, function,
+                    samples, pullback);
+}
+
+Traced trace_for_export(const ListFunction& function, const Tensors& samples, Location where,
+                        const std::function<bool(const Primitive&)>& keeps) {
+  // A constant may come to wrap a value, and so to hold the tracer.
+  ExportTrace::Constants constants;
+  return trace_with([&](auto&... parts) { return std::make_shared<ExportTrace>(parts..., where, keeps, constants); },
+                    function, samples, {});
+}
+
 bool is_tracing() { return innermost_trace() != nullptr; }
+
+bool is_exporting() {
+  Trace* tracer = innermost_trace();
+  while (tracer != nullptr && dynamic_cast<ExportTrace*>(tracer) == nullptr) tracer = innermost_trace(tracer->outer);
+  return tracer != nullptr;
+}
 
 bool is_final_once_compiled() {
   return !is_grad_enabled() && is_transforming() && context.transform == innermost_trace();

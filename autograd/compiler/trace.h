@@ -34,6 +34,11 @@ using Pullback = std::function<Tensors(const Tensors& inputs, const Tensors& out
 /// a backward pass too, which takes a gradient for each output that requires one.
 Traced trace(const ListFunction& function, const Tensors& samples, Location where, const Pullback& pullback = {});
 
+/// A trace that will be read, not run. Fused ops are composed unless it `keeps` them. Ops on constants are listed too,
+/// with their values, since those may follow the arguments' sizes.
+Traced trace_for_export(const ListFunction& function, const Tensors& samples, Location where,
+                        const std::function<bool(const Primitive&)>& keeps);
+
 /// If the target is from outside the function that is being traced, makes the write follow each call, and returns true.
 bool write_after_call(const Tensor& target, const Tensor& values);
 

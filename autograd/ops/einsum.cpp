@@ -148,6 +148,15 @@ class Contraction {
     return labels;
   }
 
+  /// An exported order must not depend on the sizes.
+  double elements_in(const LabelSet& labels) const {
+    if (is_exporting()) return std::pow(16, labels.count());
+    double count = 1;
+    for (size_t label = 0; label < labels.size(); ++label)
+      count *= labels[label] ? static_cast<double>(sizes_[label]) : 1;
+    return count;
+  }
+
   /// Of the pairs that share a label, the one whose product adds least to the elements held.
   std::pair<size_t, size_t> best_pair() const {
     std::pair<size_t, size_t> best = {0, 1};
@@ -155,12 +164,8 @@ class Contraction {
     for (size_t i = 0; factors_.size() > 2 && i < factors_.size(); ++i) {
       for (size_t j = i + 1; j < factors_.size(); ++j) {
         const auto [a, b] = std::pair(set_of(factors_[i].labels), set_of(factors_[j].labels));
-        const LabelSet kept = (a | b) & needed_beside(i, j);
-        double size = 1;
-        for (size_t label = 0; label < kept.size(); ++label)
-          size *= kept[label] ? static_cast<double>(sizes_[label]) : 1;
         const std::pair cost((a & b).none(),
-                             size - static_cast<double>(factors_[i].values.numel() + factors_[j].values.numel()));
+                             elements_in((a | b) & needed_beside(i, j)) - elements_in(a) - elements_in(b));
         if (cost < least) least = cost, best = {i, j};
       }
     }

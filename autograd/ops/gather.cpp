@@ -239,9 +239,10 @@ Tensor detail::folded_indices(const BatchStep& step, size_t input, int64_t size)
 }
 
 void detail::require_known_size(const Tensor& x, const char* advice) {
-  require(!is_hidden(x),
-          "the size of the result depends on the values of a {} tensor, which vmap and compile cannot follow; {}",
-          x.shape(), advice);
+  require(
+      !is_hidden(x),
+      "the size of the result depends on the values of a {} tensor, which vmap, compile and export cannot follow; {}",
+      x.shape(), advice);
 }
 
 Tensor checked_indices(const Tensor& index, int64_t size, const char* noun) {

@@ -91,6 +91,11 @@ Tensor roll(const Input& x, const Shape& shifts, const Shape& axes) {
   Tensor result = x;
   for (int64_t i = 0; i < axes.size(); ++i) {
     const int64_t size = std::max<int64_t>(x.size(wrap_axis(axes[i], x.shape())), 1);
+    if (is_exporting()) {
+      const Tensor places = arange(x.size(axes[i]));
+      result = index_select(result, axes[i], (places - shifts[i]) % size);
+      continue;
+    }
     const int64_t cut = size - (shifts[i] % size + size) % size;
     result = cat({slice(result, axes[i], cut), slice(result, axes[i], 0, cut)}, axes[i]);
   }

@@ -52,26 +52,38 @@ struct Resample {
     for (Tap& tap : taps) {
       if (is_transposed) std::swap(tap.result, tap.input);
     }
-    std::ranges::sort(taps, {}, [](const Tap& tap) { return std::pair(tap.result, tap.input); });
+    const auto place_of = [](const Tap& tap) { return std::pair(tap.result, tap.input); };
+    if (!std::ranges::is_sorted(taps, {}, place_of)) std::ranges::sort(taps, {}, place_of);
     const Tensor source = is_dense(x) ? x : copy_of(x);
     const int64_t length = is_transposed ? how.from : how.to;
     const Shape shape = x.shape().with(axis, length);
     Tensor result = allocate(shape, strides_in_order(shape, memory_order(x.shape(), source.strides())), x.dtype());
     const int64_t inner = result.strides()[axis];
-    const auto apply = [&]<class T>(T* const results) {
+    const auto apply = [&, plane_size = x.size(axis) * inner]<class T>(T* const results) {
+      const auto add_plane = [&](const T* plane, T* __restrict to, int64_t first, int64_t end) {
+        std::fill(to + first * inner, to + end * inner, T{0});
+        const auto tap_at = [&](int64_t place) { return std::ranges::lower_bound(taps, place, {}, &Tap::result); };
+        const std::span own(first == 0 ? taps.begin() : tap_at(first), end == length ? taps.end() : tap_at(end));
+        if (inner == 1) {
+          for (const Tap& tap : own) to[tap.result] += static_cast<T>(tap.weight) * plane[tap.input];
+          return;
+        }
+        for (const Tap& tap : own) {
+          const T* __restrict const from = plane + tap.input * inner;
+          T* __restrict const sums = to + tap.result * inner;
+          for (int64_t i = 0, count = inner; i < count; ++i) sums[i] += static_cast<T>(tap.weight) * from[i];
+        }
+      };
+      // A band of results stays in the cache from its zeros to its sums.
+      const int64_t band = std::max<int64_t>(4096 / std::max<int64_t>(inner, 1), 1);
       parallel_for(result.numel() == 0 ? 0 : result.numel() / inner, result.numel() + x.numel(),
                    [&](int64_t begin, int64_t end) {
-                     const T* plane = data<T>(source) + begin / length * x.size(axis) * inner;
-                     int64_t place = begin % length;
-                     auto tap = std::ranges::lower_bound(taps, place, {}, &Tap::result);
-                     for (T* __restrict to = results + begin * inner; to < results + end * inner; to += inner) {
-                       if (tap == taps.end() || tap->result != place) std::fill_n(to, inner, T{0});
-                       for (bool is_first = true; tap != taps.end() && tap->result == place; ++tap, is_first = false) {
-                         const T* __restrict const from = plane + tap->input * inner;
-                         const auto weight = static_cast<T>(tap->weight);
-                         for (int64_t i = 0; i < inner; ++i) to[i] = (is_first ? 0 : to[i]) + weight * from[i];
-                       }
-                       if (++place == length) place = 0, tap = taps.begin(), plane += x.size(axis) * inner;
+                     for (int64_t plane = begin / length, at = begin; at < end;
+                          plane += at == (plane + 1) * length ? 1 : 0) {
+                       const int64_t first = at - plane * length;
+                       at = std::min({end, (plane + 1) * length, at + band});
+                       add_plane(data<T>(source) + plane * plane_size, results + plane * length * inner, first,
+                                 at - plane * length);
                      }
                    });
     };
@@ -105,7 +117,7 @@ Tensor interpolate(const Input& x, const InterpolateOptions& options) {
   const Filter filter = is_nearest              ? Filter::Nearest
                         : options.align_corners ? Filter::LinearFromCorners
                                                 : Filter::Linear;
-  Tensor result = x;
+  pool::Vector<std::pair<int64_t, Resampling>> passes;
   for (int64_t i = axes; i-- > 0;) {
     const double factor = options.size.empty() ? options.scale_factor.at(i, axes) : 0;
     const double size = options.size.empty() ? std::floor(static_cast<double>(x.size(2 + i)) * factor)
@@ -113,8 +125,15 @@ Tensor interpolate(const Input& x, const InterpolateOptions& options) {
     require(size >= 1 && size <= 0x1p30 && x.size(2 + i) > 0, "cannot resize axis {} of {} to {}", 2 + i, x.shape(),
             size);
     const auto to = static_cast<int64_t>(size);
-    result = resampled(result, 2 + i, {filter, x.size(2 + i), to, to == x.size(2 + i) ? 0 : factor});
+    passes.push_back({2 + i, {filter, x.size(2 + i), to, to == x.size(2 + i) ? 0 : factor}});
   }
+  // The axes that shrink go first, so that the others have less to do. An exported order must serve every size.
+  const auto rank_of = [](const auto& pass) {
+    return pass.second.to < pass.second.from ? pass.first - kMaxRank : kMaxRank - pass.first;
+  };
+  if (!is_exporting()) std::ranges::sort(passes, {}, rank_of);
+  Tensor result = x;
+  for (const auto& [axis, how] : passes) result = resampled(result, axis, how);
   return result;
 }
 

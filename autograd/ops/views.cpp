@@ -105,16 +105,20 @@ struct Expand {
   auto attributes() const { return std::tie(shape); }
 };
 
-/// `length` indices along an axis, `step` apart. Without a length there is one, and the axis goes.
+/// Python's `start:stop:step` along an axis, whatever its size. Without a stop there is one index, and the axis goes.
 struct Narrow {
   static constexpr kinds::Rearrangement kind{"slice"};
   int64_t axis, start, step;
-  std::optional<int64_t> length;
+  std::optional<int64_t> stop;
 
   Region region(const Shape& shape, const Shape& strides) const {
-    const int64_t offset = length == 0 ? 0 : start * strides[axis];
-    if (!length) return {shape, {}, shape.without(axis), strides.without(axis), offset};
-    return {shape, {}, shape.with(axis, *length), strides.with(axis, strides[axis] * step), offset};
+    const int64_t size = shape[axis];
+    const auto bounded = [size](int64_t at) { return std::clamp<int64_t>(at < 0 ? at + size : at, 0, size); };
+    const int64_t offset = bounded(start) * strides[axis];
+    if (!stop) return {shape, {}, shape.without(axis), strides.without(axis), offset};
+    const int64_t stride = std::min(step, size + 1);
+    const int64_t length = ceil_div(std::max<int64_t>(bounded(*stop) - bounded(start), 0), stride);
+    return {shape, {}, shape.with(axis, length), strides.with(axis, strides[axis] * stride), length == 0 ? 0 : offset};
   }
   Tensor run(const Tensor& x) const {
     const Region own = region(x.shape(), x.strides());
@@ -127,8 +131,10 @@ struct Narrow {
     box = box.within(region(input, contiguous_strides(input)));
     return true;
   }
-  Narrow batched(int64_t /*size*/) const { return {axis + 1, start, step, length}; }
-  auto attributes() const { return std::tie(axis, start, step, length); }
+  Narrow batched(int64_t /*size*/) const { return {axis + 1, start, step, stop}; }
+  auto attributes() const {
+    return std::tuple(axis, start, step, stop == INT64_MAX ? INFINITY : std::optional<double>(stop));
+  }
 };
 
 struct Unfold {
@@ -251,13 +257,7 @@ Tensor unexpanded(const Input& x) {
 Tensor slice(const Input& x, Axis axis, std::optional<int64_t> start, std::optional<int64_t> stop, int64_t step) {
   const OpScope scope("slice", x.where);
   require(step > 0, "the step must be positive, and is {}; flip reverses an axis", step);
-  axis = wrap_axis(axis, x.shape());
-  const int64_t size = x.shape()[axis];
-  const auto bounded = [size](int64_t index) { return std::clamp<int64_t>(index < 0 ? index + size : index, 0, size); };
-  const int64_t begin = bounded(start.value_or(0));
-  const int64_t end = std::max(begin, bounded(stop.value_or(size)));
-  step = std::min(step, size + 1);
-  return dispatch(Narrow{axis, begin, step, ceil_div(end - begin, step)}, x);
+  return dispatch(Narrow{wrap_axis(axis, x.shape()), start.value_or(0), step, stop.value_or(INT64_MAX)}, x);
 }
 
 Tensor select(const Input& x, Axis axis, Integer index) {
@@ -265,7 +265,7 @@ Tensor select(const Input& x, Axis axis, Integer index) {
   axis = wrap_axis(axis, x.shape());
   const int64_t size = x.shape()[axis];
   require(index >= -size && index < size, "index {} is out of range for axis {} of {}", index, axis, x.shape());
-  return dispatch(Narrow{axis, index + (index < 0 ? size : 0), 1, {}}, x);
+  return dispatch(Narrow{axis, index, 1, {}}, x);
 }
 
 Tensor narrow(const Input& x, Axis axis, Integer start, Integer length) {
@@ -280,6 +280,7 @@ Tensor narrow(const Input& x, Axis axis, Integer start, Integer length) {
 Tensor movedim(const Input& x, const Shape& from, const Shape& to) {
   const OpScope scope("movedim", x.where);
   require(from.size() == to.size(), "the axes {} cannot go to the places {}", from, to);
+  if (x.dim() == 0) return movedim(x.flatten(), from, to).reshape({});
   Shape order = Shape::filled(x.dim(), -1);
   for (int64_t i = 0; i < from.size(); ++i) order[wrap_axis(to[i], x.shape())] = wrap_axis(from[i], x.shape());
   require(std::ranges::count(order, -1) == x.dim() - to.size(), "the places {} name one twice for the shape {}", to,

@@ -25,7 +25,8 @@ SlidingWindow::SlidingWindow(const Shape& images, const Shape& kernel_size, Spat
       kernel(kernel_size),
       stride(sizes_along(strides, axes())),
       padding(sizes_along(paddings, axes())),
-      dilation(sizes_along(dilations, axes())) {
+      dilation(sizes_along(dilations, axes())),
+      rounds_up(ceil_mode) {
   for (int64_t axis = 0; axis < axes(); ++axis) {
     require(kernel[axis] > 0 && stride[axis] > 0 && dilation[axis] > 0,
             "kernel size, stride and dilation must be positive, for {}", images);

@@ -16,9 +16,10 @@ struct SlidingWindow {
 
   int64_t axes() const { return image.size(); }
   int64_t span(int64_t axis) const { return (kernel[axis] - 1) * dilation[axis] + 1; }
-  auto attributes() const { return std::tie(kernel, stride, padding, dilation, image, result); }
+  auto attributes() const { return std::tie(kernel, stride, padding, dilation, image, result, rounds_up); }
 
   Shape image, kernel, stride, padding, dilation, result;
+  bool rounds_up;
 };
 
 Shape sizes_along(SpatialSize size, int64_t axes);

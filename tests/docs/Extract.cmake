@@ -1,7 +1,7 @@
 # Turns the C++ blocks of each page in PAGES into one test in OUTPUT, which fails if one throws. Each block goes on in the scope of
 # the one before it; a block with a main() is a program of its own.
 
-set(source "#include <backtape/distributed/data_parallel.h>\n#include <backtape/eigen.h>\n")
+set(source "#include <backtape/distributed/data_parallel.h>\n#include <backtape/eigen.h>\n#include <backtape/onnx.h>\n")
 string(APPEND source "#include \"tests/support/support.h\"\nnamespace bt = backtape;\n")
 foreach(page ${PAGES})
   file(READ ${page} text)
