@@ -82,6 +82,11 @@ int64_t wrap_axis(int64_t axis, const Shape& shape, int64_t extra) {
   return axis < 0 ? axis + rank : axis;
 }
 
+Shape joined(Shape first, const Shape& second) {
+  for (const int64_t item : second) first.push_back(item);
+  return first;
+}
+
 Shape contiguous_strides(const Shape& shape) {
   Shape strides = shape;
   int64_t stride = 1;

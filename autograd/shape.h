@@ -134,6 +134,9 @@ namespace detail {
 /// Turns a negative axis into its index, and throws if `shape` (with `extra` more axes) lacks it.
 int64_t wrap_axis(int64_t axis, const Shape& shape, int64_t extra = 0);
 
+/// One list after the other.
+Shape joined(Shape first, const Shape& second);
+
 Shape contiguous_strides(const Shape& shape);
 
 /// The axes from the slowest in memory to the fastest.

@@ -88,7 +88,7 @@ int64_t far_size(const Program& program, int64_t size) {
   }
   // The work may grow with the square of the size.
   const double ratio = std::max({2.0, std::sqrt(kCheapElements / elements), far / static_cast<double>(size) + 1});
-  return size * static_cast<int64_t>(std::min(ratio, 1 + kFarthestBound / static_cast<double>(size)) + 0.5);
+  return size * std::lround(std::max(2.0, std::min(ratio, 1 + kFarthestBound / static_cast<double>(size))));
 }
 
 class Prober {

@@ -131,7 +131,7 @@ bool winograd_convolve(const Images& x, const Taps& weight, const float* bias, c
   const int64_t outs = result.channels;
   const int64_t threads = get_num_threads();
   // Many weights come from afar, and must serve more patches each time.
-  const int64_t most_patches = ins * outs <= 128 * 128 ? 48 : 144;
+  const int64_t most_patches = ins * outs <= int64_t{128} * 128 ? 48 : 144;
   const int64_t least_bands = ceil_div(patches.count(), most_patches);
   const int64_t wanted_bands = least_bands == 1 && outs > kChannelStep
                                    ? 1

@@ -115,9 +115,9 @@ struct Svd : OverMatrices {
   Values run(const Tensor& a) const {
     const int64_t count = std::min(a.size(-2), a.size(-1));
     const Tensor columns = for_eigen(a);
-    const Tensor s = allocate(with_batch(batch_of(a), {count}), kFloat64);
+    const Tensor s = allocate(joined(batch_of(a), {count}), kFloat64);
     const auto vectors = [&](int64_t length) {
-      return has_vectors ? allocate(with_batch(batch_of(a), {count, length}), kFloat64) : Tensor();
+      return has_vectors ? allocate(joined(batch_of(a), {count, length}), kFloat64) : Tensor();
     };
     const Tensor u = vectors(a.size(-2));
     const Tensor v = vectors(a.size(-1));
@@ -267,7 +267,7 @@ Tensor linalg::matrix_exp(const Input& a) {
 Tensor linalg::matrix_norm(const Input& a, std::string_view order) {
   const OpScope scope("matrix_norm", a.where);
   require_matrices(a);
-  require(order == "fro" || order == "nuc", "the norm is \"fro\", \"nuc\" or a number, not \"{}\"", order);
+  require(order == "fro" || order == "nuc", R"(the norm is "fro", "nuc" or a number, not "{}")", order);
   return order == "fro" ? norm(a, 2, {-2, -1}) : sum(svdvals(a), -1);
 }
 

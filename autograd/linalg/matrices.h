@@ -12,10 +12,6 @@
 namespace backtape::detail {
 
 inline Shape batch_of(const Tensor& x) { return x.shape().part(0, x.dim() - 2); }
-inline Shape with_batch(Shape batch, const Shape& sizes) {
-  for (const int64_t size : sizes) batch.push_back(size);
-  return batch;
-}
 
 template <class T>
 kernels::Matrix<T> matrix_at(const Tensor& x, int64_t index) {
@@ -62,7 +58,7 @@ void for_each_matrix(const Tensor& x, int64_t depth, const char* fault, const au
 /// The identity that fits the rows of x.
 inline Tensor identity_for(const Tensor& x) { return eye(x.size(-2), x.dtype()); }
 /// Numbers, one for each matrix, as they broadcast to those.
-inline Tensor for_matrices(const Tensor& numbers) { return numbers.reshape(with_batch(numbers.shape(), {1, 1})); }
+inline Tensor for_matrices(const Tensor& numbers) { return numbers.reshape(joined(numbers.shape(), {1, 1})); }
 
 /// The base of a primitive that takes any batch as it is.
 struct OverMatrices {

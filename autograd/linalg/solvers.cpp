@@ -180,7 +180,7 @@ Tensor detail::for_right_sides(const Tensor& a, const Tensor& b,
   }
   const Shape batch = broadcast_shapes(batch_of(a), batch_of(b));
   const auto whole = [&](const Tensor& x) {
-    return batch_of(x) == batch ? x : x.expand(with_batch(batch, {x.size(-2), x.size(-1)}));
+    return batch_of(x) == batch ? x : x.expand(joined(batch, {x.size(-2), x.size(-1)}));
   };
   return solver(whole(a), whole(b));
 }

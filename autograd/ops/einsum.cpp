@@ -30,11 +30,6 @@ Shape those_in(const Shape& labels, const LabelSet& set) {
   return found;
 }
 
-Shape joined(Shape first, const Shape& second) {
-  for (const int64_t item : second) first.push_back(item);
-  return first;
-}
-
 /// The labels of one term of the equation, whose ellipsis has `hidden` axes.
 Shape labels_of(std::string_view term, int64_t hidden) {
   Shape labels;
@@ -43,7 +38,7 @@ Shape labels_of(std::string_view term, int64_t hidden) {
       for (int64_t axis = kMaxRank - hidden; axis < kMaxRank; ++axis) labels.push_back(axis);
       i += 2;
     } else if (term[i] != ' ') {
-      require((term[i] | 32) >= 'a' && (term[i] | 32) <= 'z', "\"{}\" may hold only letters and one \"...\"", term);
+      require((term[i] | 32) >= 'a' && (term[i] | 32) <= 'z', R"("{}" may hold only letters and one "...")", term);
       labels.push_back(term[i]);
     }
   }

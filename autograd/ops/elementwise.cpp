@@ -93,7 +93,7 @@ struct UnaryOp {
 Tensor unary(const UnaryFormula& formula, const DonatableInput& x, double p = 0) {
   const OpScope scope(formula.name, x.where);
   const DType type = x.dtype();
-  if (is_floating(type) && may_overwrite(x.temporary) && !(formula.reads[0] == kFirst && is_recorded(x)))
+  if (is_floating(type) && may_overwrite(x.temporary) && (formula.reads[0] != kFirst || !is_recorded(x)))
     return donated(x.temporary, dispatch(UnaryOp{formula, p, true}, x));
   if (is_floating(type) || (type == kInt64 && formula.domain == Domain::Exact)) return dispatch(UnaryOp{formula, p}, x);
   require(type != kBool || formula.kernel != kernels::Unary::neg, "cannot negate a bool tensor; use logical_not");

@@ -44,6 +44,7 @@ struct Check {
     return condition;
   }
   static Values batch(const BatchStep& step) { return batch_unchanged(step); }
+  auto attributes() const { return std::tuple(reinterpret_cast<std::uintptr_t>(message)); }
 };
 
 Tensor compare(const char* name, Binary op, const Operand& a, const Operand& b, bool swapped = false) {

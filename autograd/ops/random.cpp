@@ -39,16 +39,6 @@ Tensor draw(const char* name, const Shape& shape, Generator& generator, Fill /*f
   return dispatch(Draw<Fill, Parameters...>{name, shape, is_default ? nullptr : &generator, {parameters...}});
 }
 
-/// Throws unless its input is true everywhere.
-struct Check {
-  static constexpr kinds::Effect kind{"check"};
-  std::string message;
-
-  Tensor run(const Tensor& holds) const { return require(all(holds).item<bool>(), "{}", message), holds; }
-  static Values batch(const BatchStep& step) { return batch_unchanged(step); }
-  auto attributes() const { return std::tuple(std::hash<std::string>()(message)); }
-};
-
 /// For each number u in [0, 1), the first place in its row of running totals that is above u times the last.
 struct PickByTotals {
   static constexpr kinds::Constant kind{"multinomial"};
@@ -212,7 +202,7 @@ Tensor randperm(int64_t count, Generator& generator) {
 Tensor bernoulli(const Input& probabilities, Generator& generator) {
   const OpScope scope("bernoulli", probabilities.where);
   require_floating(probabilities);
-  dispatch(Check{"a probability is outside [0, 1]"}, probabilities >= 0 && probabilities <= 1);
+  check_all(probabilities >= 0 && probabilities <= 1, "a probability is outside [0, 1]");
   return (rand_like(probabilities, generator) < probabilities).to(probabilities.dtype());
 }
 
@@ -252,10 +242,9 @@ Tensor multinomial(const Input& weights, int64_t count, bool replacement, Genera
   const OpScope scope("multinomial", weights.where);
   require(weights.dim() == 1 || weights.dim() == 2, "needs one or two axes, and got {}", weights.shape());
   const Tensor exact = weights.detach().to(kFloat64);
-  dispatch(Check{"a weight is negative, infinite or NaN"}, exact >= 0 && isfinite(exact));
+  check_all(exact >= 0 && isfinite(exact), "a weight is negative, infinite or NaN");
   const int64_t needed = replacement ? 1 : std::max<int64_t>(count, 1);
-  dispatch(Check{fmt::format("a row of {} has fewer than {} weights above 0", weights.shape(), needed)},
-           sum(exact > 0, -1) >= needed);
+  check_all(sum(exact > 0, -1) >= needed, "a row has fewer weights above 0 than the draws need");
   if (!replacement) {
     // The Gumbel top-k trick: the largest log-weights plus Gumbel noise are a sample without replacement.
     return topk(log(exact) - log(-log(rand_like(exact, generator) + 0x1p-55)), count).indices;

@@ -34,8 +34,7 @@ class Padding : public SpatialSize {
   Padding(SpatialSize sizes) : SpatialSize(sizes) {}
   template <std::size_t kLength>
   Padding(const char (&name)[kLength]) : SpatialSize(0), is_same(std::string_view(name) == "same") {
-    require(is_same || std::string_view(name) == "valid", "a padding is \"same\", \"valid\" or numbers, not \"{}\"",
-            name);
+    require(is_same || std::string_view(name) == "valid", R"(a padding is "same", "valid" or numbers, not "{}")", name);
   }
 
   bool is_same = false;

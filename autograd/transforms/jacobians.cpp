@@ -17,11 +17,6 @@ int64_t numel_of(const Tensors& tensors) {
   return count;
 }
 
-Shape joined(Shape first, const Shape& second) {
-  for (const int64_t size : second) first.push_back(size);
-  return first;
-}
-
 /// Some of the unit vectors over all the elements of `models`, on a first axis.
 Tensors unit_vectors(const Tensors& models, int64_t first, int64_t count) {
   const Tensor numbers = arange(first, first + count).unsqueeze(1);

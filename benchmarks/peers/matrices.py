@@ -1,4 +1,4 @@
-"""Times the decompositions beside PyTorch in float64, on 10,000 small matrices and on one large: matrices.py [NAME]..."""
+"""Times decompositions beside PyTorch in float64, on 10,000 small matrices and on one large: matrices.py [NAME]..."""
 
 import json
 import sys
@@ -7,7 +7,7 @@ from functools import partial
 
 from peers import backtape_times, json_lines, python
 
-NAMES = "cholesky solve solve_triangular inv slogdet qr eigh svd lstsq matrix_exp".split()
+NAMES = ["cholesky", "solve", "solve_triangular", "inv", "slogdet", "qr", "eigh", "svd", "lstsq", "matrix_exp"]
 
 
 def time_in_pytorch(names: list[str]) -> None:

@@ -24,7 +24,7 @@ void vgg(benchmark::State& state) {
   bt::nn::Sequential model;
   for (int64_t in = 3; const int64_t out : {48, 96, 192, 384})
     model.append(bt::nn::Sequential(unit(std::exchange(in, out), out, 3), unit(out, out, 3), bt::nn::MaxPool2d(2)));
-  model.append(bt::nn::Sequential(bt::nn::Flatten(), bt::nn::Linear(384 * 3 * 3, 10)));
+  model.append(bt::nn::Sequential(bt::nn::Flatten(), bt::nn::Linear(int64_t{384} * 3 * 3, 10)));
   time_large(state, std::move(model), {24, 3, 56, 56});
 }
 

@@ -23,7 +23,7 @@ TEST(Donation, ATemporaryGivesItsMemoryToTheResult) {
 TEST(Donation, WhatAnythingElseHoldsIsLeftAlone) {
   const Tensor x = randn({40, 30});
   const Tensor before = x.clone();
-  const auto same = [&] { return x; };
+  const auto same = [&] { return Tensor(x); };
   relu(same()), relu(x.mT()), relu(x.detach()), same() + 1, 1 - x.reshape({-1});
   EXPECT_TRUE(identical(x, before));
   std::vector<float> buffer(1000, -1);

@@ -53,7 +53,7 @@ TEST(Winograd, OnePixelReachesOnlyItsOwnWindows) {
     const Tensor expected = full_like(y, 9 * 32);
     expected[{0, Slice(), Slice(0, 2), Slice(0, 2)}] = pixel + 287;
     EXPECT_MATCH(y, expected, 5e-6);
-    EXPECT_EQ(sum(y == 9 * 32).item(), y.numel() - 4 * 32);
+    EXPECT_EQ(sum(y == 9 * 32).item(), y.numel() - int64_t{4} * 32);
   }
   const Tensor dot = zeros({1, 32, 6, 6});
   dot[{0, 5, 1, 1}] = 0.3;

@@ -14,7 +14,9 @@ def main() -> None:
             session = onnxruntime.InferenceSession(model)
             for case in model.parent.glob(f"{model.stem}.*.safetensors"):
                 inputs = load_file(case)
-                outputs = session.run(None, {given.name: inputs[str(i)] for i, given in enumerate(session.get_inputs())})
+                outputs = session.run(
+                    None, {given.name: inputs[str(i)] for i, given in enumerate(session.get_inputs())}
+                )
                 save_file({str(i): numpy.array(x, order="C") for i, x in enumerate(outputs)}, case.with_suffix(".out"))
         except Exception as error:
             print(f"{model.name}: {error}", file=sys.stderr)

@@ -38,7 +38,7 @@ Tensor joined(const linalg::SVD& parts) { return matmul(parts.U * sin(parts.S / 
     }                                                                                                                 \
   }
 
-const std::vector<Row>& rows() {
+const std::vector<Row>& rows() {  // NOLINT(readability-function-size): it is a table
   using nn::Reduction;
   // clang-format off
   static const std::vector<Row> all = {

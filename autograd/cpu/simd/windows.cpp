@@ -74,8 +74,9 @@ struct TapRange {
 /// `for_each_tap(visit)` calls `visit(place in the image, the tap's number)`.
 template <class T, class Body>
 HWY_INLINE void for_each_window(const Window w, const Body& body) {
-  const Window::Axis &depth = w.axes[0], &height = w.axes[1],
-                     &width = w.axes[2];  // NOLINT(readability-isolate-declaration)
+  const Window::Axis& depth = w.axes[0];
+  const Window::Axis& height = w.axes[1];
+  const Window::Axis& width = w.axes[2];
   for (int64_t line = 0, at = 0; line < depth.result * height.result; ++line) {
     const TapRange deep(depth, line / height.result);
     const TapRange down(height, line % height.result);
