@@ -235,7 +235,7 @@ class Sweep final : public ReverseStep {
       return wanted_source_ = entry.source, true;
     }
     if (!dead_ends_) find_dead_ends();
-    return !dead_ends_->contains(&entry);
+    return dead_ends_ && !dead_ends_->contains(&entry);
   }
 
   void find_dead_ends() const {

@@ -110,7 +110,7 @@ int64_t gather_inputs(std::span<const std::span<const Tensor>> arguments, const 
         continue;
       }
       require(x.dim() > 0, "argument {} has no axes to map; give None for it in in_dims", i);
-      inputs.push_back(moved_axis(x, wrap_axis(*in_dims[i], x.shape()), 0));
+      inputs.push_back(moved_axis(x, wrap_axis(in_dims[i].value_or(0), x.shape()), 0));
       require(size.value_or(inputs.back().size(0)) == inputs.back().size(0),
               "argument {} of shape {} has {} examples, and an earlier one has {}; give None in in_dims for what they "
               "share",
