@@ -49,25 +49,24 @@ struct GELUTanh : Activation<GELUTanh, gelu_tanh> {};
 
 /// These take the op's second argument.
 struct LeakyReLU : TunedActivation<LeakyReLU, double, leaky_relu> {
-  explicit LeakyReLU(double slope = 0.01) : TunedActivation(slope) {}
+  explicit LeakyReLU(double slope = 0.01);
 };
 struct ELU : TunedActivation<ELU, double, elu> {
-  explicit ELU(double alpha = 1) : TunedActivation(alpha) {}
+  explicit ELU(double alpha = 1);
 };
 struct GLU : TunedActivation<GLU, Axis, glu> {
-  explicit GLU(Axis axis = -1) : TunedActivation(axis) {}
+  explicit GLU(Axis axis = -1);
 };
 struct Softmax : TunedActivation<Softmax, Axis, softmax> {
-  explicit Softmax(Axis axis) : TunedActivation(axis) {}
+  explicit Softmax(Axis axis);
 };
 struct LogSoftmax : TunedActivation<LogSoftmax, Axis, log_softmax> {
-  explicit LogSoftmax(Axis axis) : TunedActivation(axis) {}
+  explicit LogSoftmax(Axis axis);
 };
 
 /// A leaky ReLU that learns its slope: one, or one for each channel.
 struct PReLU : BuiltInLayer<PReLU> {
-  explicit PReLU(int64_t slopes = 1, double initial = 0.25)
-      : Layer(slopes, initial), weight(add_parameter("weight", full({slopes}, initial))) {}
+  explicit PReLU(int64_t slopes = 1, double initial = 0.25);
   Tensor forward(const Tensor& x) const { return prelu(x, weight); }
 
   Tensor& weight;

@@ -28,6 +28,9 @@ Tensor Linear::forward(const Tensor& x) const { return linear(x, weight, bias); 
 
 std::string Linear::settings() const { return fmt::format("{}, {}", weight.size(1), weight.size(0)); }
 
+Flatten::Flatten(Axis first, Axis last) : Layer(first, last), first_(first), last_(last) {}
+Unflatten::Unflatten(Axis axis, const Shape& sizes) : Layer(axis, sizes), axis_(axis), sizes_(sizes) {}
+
 Dropout::Dropout(double p) : Layer(p), p_(p) {
   require(p >= 0 && p <= 1, "Dropout: p must lie in [0, 1], and is {}", p);
 }

@@ -27,7 +27,7 @@ class Linear : public BuiltInLayer<Linear> {
 /// Merges the axes from `first` to `last`: by default, all but the batch.
 class Flatten : public BuiltInLayer<Flatten> {
  public:
-  explicit Flatten(Axis first = 1, Axis last = -1) : Layer(first, last), first_(first), last_(last) {}
+  explicit Flatten(Axis first = 1, Axis last = -1);
   Tensor forward(const Tensor& x) const { return x.flatten(first_, last_); }
 
  private:
@@ -38,7 +38,7 @@ class Flatten : public BuiltInLayer<Flatten> {
 /// Splits an axis into several.
 class Unflatten : public BuiltInLayer<Unflatten> {
  public:
-  Unflatten(Axis axis, const Shape& sizes) : Layer(axis, sizes), axis_(axis), sizes_(sizes) {}
+  Unflatten(Axis axis, const Shape& sizes);
   Tensor forward(const Tensor& x) const { return x.unflatten(axis_, sizes_); }
 
  private:

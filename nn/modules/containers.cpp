@@ -2,6 +2,8 @@
 
 namespace backtape::nn {
 
+Functional::Functional(const std::function<Tensor(const Tensor&)>& function) : Layer(function), function_(function) {}
+
 Sequential::Sequential(std::initializer_list<Inner> inner) {
   for (const Inner& one : inner) append(std::move(*one.module));
 }

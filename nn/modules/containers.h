@@ -7,7 +7,7 @@ namespace backtape::nn {
 /// A function without parameters, as a layer.
 class Functional : public Layer<Functional> {
  public:
-  explicit Functional(const std::function<Tensor(const Tensor&)>& function) : Layer(function), function_(function) {}
+  explicit Functional(const std::function<Tensor(const Tensor&)>& function);
   Tensor forward(const Tensor& x) const { return function_(x); }
 
  private:
