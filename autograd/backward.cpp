@@ -167,6 +167,9 @@ class Sweep final : public ReverseStep {
   const Tensor& gradient_of(const Tensor& input) { return wanted_.at(OutputRef(input.impl().edge)); }
 
  private:
+  using EntrySet =
+      std::unordered_set<const Entry*, std::hash<const Entry*>, std::equal_to<>, pool::Allocator<const Entry*>>;
+
   /// Parts are added up once they have as many elements as the whole, which bounds both time and memory.
   void add_part(const OutputRef& place, const Part& part) {
     if (const Tensor* const total = is_final() && part.region.is_box() ? pending_.find(place) : nullptr;
@@ -234,12 +237,11 @@ class Sweep final : public ReverseStep {
     if (!dead_ends_ && entry.source != &entry && is_wanted(OutputRef(entry.source, 0))) {
       return wanted_source_ = entry.source, true;
     }
-    if (!dead_ends_) find_dead_ends();
-    return dead_ends_ && !dead_ends_->contains(&entry);
+    return !(dead_ends_ ? *dead_ends_ : find_dead_ends()).contains(&entry);
   }
 
-  void find_dead_ends() const {
-    auto& found = dead_ends_.emplace();
+  const EntrySet& find_dead_ends() const {
+    EntrySet& found = dead_ends_.emplace();
     const auto is_dead_end = [this](Entry& entry) {
       return std::ranges::none_of(entry.inputs(), [this](const Edge& edge) { return leads_on(edge); });
     };
@@ -253,6 +255,7 @@ class Sweep final : public ReverseStep {
     for (std::size_t i = up_to_last_dead_end; i-- > 0;) {
       if (is_dead_end(*entries[i])) found.insert(entries[i]);
     }
+    return found;
   }
 
   bool is_wanted(const OutputRef& place) const { return place.position <= highest_ && wanted_.contains(place); }
@@ -365,9 +368,7 @@ class Sweep final : public ReverseStep {
   std::uint64_t lowest_ = UINT64_MAX;  // the positions of those
   std::uint64_t highest_ = 0;
   mutable const Entry* wanted_source_ = nullptr;
-  mutable std::optional<
-      std::unordered_set<const Entry*, std::hash<const Entry*>, std::equal_to<>, pool::Allocator<const Entry*>>>
-      dead_ends_;
+  mutable std::optional<EntrySet> dead_ends_;
 };
 
 }  // namespace

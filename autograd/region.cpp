@@ -106,6 +106,11 @@ struct AddParts {
 
 }  // namespace
 
+Region Region::of(const Tensor& view, const Tensor& whole) {
+  return {whole.shape(), whole.strides(), view.shape(), view.strides(),
+          (data(view) - data(whole)) / element_size(view.dtype())};
+}
+
 Region Region::within(const Region& outer) const {
   // A step of a box moves along one axis alone, so it is found in another layout as an element is.
   Region result{outer.whole, {}, shape, strides, outer.offset};

@@ -10,6 +10,9 @@ namespace backtape::detail {
 
 /// Where a view lies in a larger tensor.
 struct Region {
+  /// Of a view that shares the whole's memory.
+  static Region of(const Tensor& view, const Tensor& whole);
+
   Shape whole;
   /// The strides of the whole that the rest refers to. It is empty for a box, a range on each axis, which is
   /// given for row-major order and can be found in any other.

@@ -22,6 +22,9 @@ Tensor borrow(void* data, const Shape& shape, const Shape& strides, DType type);
 Tensor alias(const Tensor& x);
 Tensor alias(const Tensor& x, const Shape& shape, const Shape& strides, int64_t offset = 0);
 
+/// The tensor that x is a view of, or x itself.
+inline Tensor base_of(const Tensor& x) { return x.impl().base ? Tensor(x.impl().base) : x; }
+
 /// Makes an alias of x a view, so that changes in place reach the history of x's base.
 inline void tie_to_base(const Tensor& view, const Tensor& x) {
   TensorImpl& source = x.impl();

@@ -154,7 +154,7 @@ Tensor binary_cross_entropy(const Input& probabilities, const Tensor& target, co
   const Tensor& p = probabilities;
   Tensor log_p = log(p);
   Tensor log_rest = log1p(-p);
-  if (is_transforming() || !all_finite(log_p + log_rest)) {
+  if (!is_known_finite(log_p + log_rest)) {
     check_all(p >= 0 && p <= 1, "a probability is outside [0, 1]; for logits, use binary_cross_entropy_with_logits");
     log_p = where(p == 0, -100, log(where(p == 0, 1, p)));
     log_rest = where(p == 1, -100, log1p(where(p == 1, 0, -p)));

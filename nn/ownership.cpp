@@ -9,6 +9,15 @@ namespace backtape::nn {
 namespace {
 
 struct Owners {
+  /// It forgets the others.
+  Slots slots_holding(const Tensor& parameter) {
+    std::erase_if(slots, [&](const auto& weak) {
+      const auto slot = weak.lock();
+      return !slot || !slot->holds(parameter);
+    });
+    return {slots.begin(), slots.end()};
+  }
+
   std::set<std::weak_ptr<const internal::Slot>, std::owner_less<>> slots;
   std::atomic<bool> has_optimizer = false;
   bool is_refused = false;
@@ -62,19 +71,14 @@ void note_slot(const std::shared_ptr<internal::Slot>& slot) {
 Slots slots_of(const Tensor& parameter) {
   const std::lock_guard lock(registry().mutex);
   Owners* const owners = owners_of(parameter);
-  if (owners == nullptr) return {};
-  std::erase_if(owners->slots, [&](const auto& weak) {
-    const auto slot = weak.lock();
-    return !slot || !slot->holds(parameter);
-  });
-  return {owners->slots.begin(), owners->slots.end()};
+  return owners != nullptr ? owners->slots_holding(parameter) : Slots();
 }
 
 Slots claim(const Tensor& parameter) {
-  Slots slots = slots_of(parameter);
   const std::lock_guard lock(registry().mutex);
-  parameter.attachment<Owners>()->has_optimizer = true;
-  return slots;
+  Owners& owners = *parameter.attachment<Owners>();
+  owners.has_optimizer = true;
+  return owners.slots_holding(parameter);
 }
 
 bool is_parameter(const Tensor& x) {

@@ -34,8 +34,6 @@ struct Assign {
   static Tensor partial(size_t input, const Tensor& g, const Call& /*call*/) { return input == 0 ? zeros_like(g) : g; }
 };
 
-Tensor base_of(const Tensor& x) { return x.impl().base ? Tensor(x.impl().base) : x; }
-
 void require_followable(const Tensor& target) {
   const Tensor base = base_of(target);
   require(!base.impl().edge.entry || !base.is_leaf(), "cannot change a leaf that has gradients, or a view of one, {}",
@@ -76,8 +74,7 @@ void write(const Tensor& target, const Tensor& values) {
   require_followable(target);
   is_pure ? require_reaches_original(target) : begin_change(target);
   if (target.impl().base) {
-    const Region region{base.shape(), base.strides(), target.shape(), target.strides(),
-                        (data(target) - data(base)) / element_size(target.dtype())};
+    const Region region = Region::of(target, base);
     if (is_pure) broadcast_strides(values.shape(), values.strides(), target.shape());  // while the axes are the user's
     become(base, overwritten(base, region, values, true));
     become(target, view_region(base, region));

@@ -104,13 +104,14 @@ int64_t gather_inputs(std::span<const std::span<const Tensor>> arguments, const 
   std::optional<int64_t> size;
   for (size_t i = 0; i < arguments.size(); ++i) {
     for (const Tensor& x : arguments[i]) {
-      is_mapped.push_back(static_cast<std::uint8_t>(in_dims[i] && x.defined()));
-      if (is_mapped.back() == 0) {
+      const std::optional<int64_t> axis = x.defined() ? in_dims[i] : std::nullopt;
+      is_mapped.push_back(static_cast<std::uint8_t>(axis.has_value()));
+      if (!axis) {
         inputs.push_back(x);
         continue;
       }
       require(x.dim() > 0, "argument {} has no axes to map; give None for it in in_dims", i);
-      inputs.push_back(moved_axis(x, wrap_axis(in_dims[i].value_or(0), x.shape()), 0));
+      inputs.push_back(moved_axis(x, wrap_axis(*axis, x.shape()), 0));
       require(size.value_or(inputs.back().size(0)) == inputs.back().size(0),
               "argument {} of shape {} has {} examples, and an earlier one has {}; give None in in_dims for what they "
               "share",
