@@ -204,6 +204,7 @@ struct Kernels {
   EnumArray<DType, MapKernel, kDTypeCount> scale_to;  // a cast to a float type, times the parameter
   MapKernel where = nullptr;                          // of (bool, a, b)
   MapKernel clamp = nullptr;                          // of (x, low, high)
+  MapKernel lerp = nullptr;                           // of (start, end, weight)
   void (*copy)(int64_t rows, int64_t columns, Block to, Block from) = nullptr;
 
   /// Reduce a [rows, columns] block with adjacent columns to one value a row, or one a column.

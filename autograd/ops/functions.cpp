@@ -1,4 +1,4 @@
-// Element-wise functions that are a few others.
+// Element-wise functions that are a few others, or mostly so.
 
 #include <backtape/autograd/ops.h>
 #include <backtape/autograd/ops/promotion.h>
@@ -10,6 +10,26 @@
 namespace backtape {
 
 using namespace detail;
+
+namespace {
+
+struct Lerp {
+  static constexpr kinds::Elementwise kind = [] {
+    constexpr Reads kWeight = kSecond << 1;
+    kinds::Elementwise own("lerp", kWeight, kWeight);
+    own.reads[2] = kFirst | kSecond;
+    return own;
+  }();
+
+  static Tensor run(const Tensor& start, const Tensor& end, const Tensor& weight) {
+    return map(start.dtype(), {kernels::of(start.dtype()).lerp}, start, end, weight);
+  }
+  static Tensor partial(size_t input, const Tensor& g, const Call& call) {
+    return g * (input == 2 ? call.input(1) - call.input(0) : input == 1 ? call.input(2) : 1 - call.input(2));
+  }
+};
+
+}  // namespace
 
 Tensor clamp(const Input& x, const Tensor& low, const Tensor& high) {
   const OpScope scope("clamp", x.where);
@@ -36,12 +56,12 @@ Tensor xlogy(const Operand& x, const Operand& y) {
 Tensor lerp(const Input& start, const Tensor& end, const Operand& weight) {
   const OpScope scope("lerp", start.where);
   require_same_floating(start, end);
-  if (weight.tensor == nullptr) {
-    const double share = weight.number.real();
-    return share < 0.5 ? start + share * (end - start) : end + (share - 1) * (end - start);
-  }
-  const Tensor is_past_half = *weight.tensor >= 0.5;
-  return where(is_past_half, end, start) + (*weight.tensor - is_past_half) * (end - start);
+  const DType type = result_type(start, weight);
+  const Tensor share = *Promoted(weight, type);
+  if (!is_tracing()) return dispatch(Lerp{}, *Promoted(start, type), *Promoted(end, type), share);
+  // Plain arithmetic can be fused and exported.
+  const Tensor is_past_half = share >= 0.5;
+  return where(is_past_half, end, start) + (share - is_past_half) * (end - start);
 }
 
 Tensor glu(const Input& x, Axis axis) {

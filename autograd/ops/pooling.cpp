@@ -178,8 +178,9 @@ Tensor adaptive_max_along(const Tensor& x, int64_t axis, int64_t count) {
   for (int64_t i = 0; i < count * longest; ++i)
     places.push_back(std::min(i / longest * size / count + i % longest, ceil_div((i / longest + 1) * size, count) - 1));
   const Shape order = channels_last(x.dim());
-  const Tensor windows = index_select(x.permute(order), axis - 1, tensor(places)).unflatten(axis - 1, {count, longest});
-  return movedim(max(windows, axis).values, -1, 1);
+  const Tensor windows = movedim(index_select(x.permute(order), axis - 1, tensor(places)), -1, 1);
+  return pool_with("adaptive_max_pool", true, windows, x.dim() - 2,
+                   spatial_size_of(Shape::filled(x.dim() - 2, 1).with(axis - 2, longest)), {});
 }
 
 Tensor adaptive_pool(const char* name, bool takes_max, const Input& x, int64_t spatial, SpatialSize size) {

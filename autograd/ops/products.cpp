@@ -1,7 +1,7 @@
 // Products of vectors, and distances between them.
 
 #include <backtape/autograd/ops.h>
-#include <backtape/autograd/ops/raw.h>
+#include <backtape/autograd/ops/indices.h>
 #include <backtape/autograd/transforms/checkpoint.h>
 
 #include <algorithm>
@@ -82,10 +82,9 @@ Tensor cross(const Input& a, const Tensor& b, Axis axis) {
   axis = wrap_axis(axis, a.shape());
   require(a.dim() == b.dim() && a.size(axis) == 3 && b.size(axis) == 3,
           "{} and {} do not both have three elements along axis {}", a.shape(), b.shape(), axis);
-  Tensor u[3];
-  Tensor v[3];
-  chunk_into(u, a, axis), chunk_into(v, b, axis);
-  return cat({u[1] * v[2] - u[2] * v[1], u[2] * v[0] - u[0] * v[2], u[0] * v[1] - u[1] * v[0]}, axis);
+  const Tensor next = tensor(std::array<int64_t, 3>{1, 2, 0});
+  const auto turned = [&](const Tensor& x) { return slices_at(x, axis, next); };
+  return turned(a * turned(b) - turned(a) * b);
 }
 
 Tensor kron(const Input& a, const Tensor& b) {

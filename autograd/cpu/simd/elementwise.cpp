@@ -180,6 +180,9 @@ void add_for(Table& table) {
     binary[Binary::Atan2] = arithmetic<T>([](auto, auto a, auto b) { return libm::atan2(a, b); });
     binary[Binary::LogAddExp] =
         arithmetic<T>([](auto, auto a, auto b) { return maximum(a, b) + log1p(exp(where(a == b, 0, -abs(a - b)))); });
+    kernels.lerp = arithmetic<T, 3>([](auto, auto start, auto end, auto weight) {
+      return where(weight >= 0.5, end, start) + where(weight >= 0.5, weight - 1, weight) * (end - start);
+    });
     binary[Binary::Div] = arithmetic<T>([](auto, auto a, auto b) { return a / b; });
     binary[Binary::Pow] =
         kIsSingle<T> ? power_of_floats : elementwise<T, T, T>([](double, double a, double b) { return ::pow(a, b); });
